@@ -1,0 +1,1 @@
+"""Run them with `make bench`. docs/performance.md holds the current figures."""

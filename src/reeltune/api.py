@@ -1,0 +1,57 @@
+"""The public functions. Each imports what it needs when called, so that `import reeltune` is instant."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+Overrides = Mapping[str, Any] | None  # settings by dotted key, such as {"train.lr": 1e-4}
+
+
+def init(
+    directory: str | Path, data: str | Path, *, model: str | None = None, settings: Overrides = None
+) -> Path:
+    """Make a workspace in `directory` for the clips in `data`, and return its path."""
+    from reeltune.workspace.create import create
+
+    overrides = {**(settings or {}), **({"model.name": model} if model else {})}
+    return create(Path(directory), Path(data), overrides).root
+
+
+def sync(workspace: str | Path = ".") -> None:
+    """Take in changes to the dataset, to a local base model and to reeltune itself."""
+    from reeltune.workspace.layout import Workspace
+    from reeltune.workspace.prepare import prepare
+
+    prepare(Workspace.find(workspace), {})
+
+
+def run(
+    workspace: str | Path = ".", *, until: str | None = None, settings: Overrides = None
+) -> dict[str, Any]:
+    """Write `settings` to `params.yaml`, sync, and run the stages that are out of date.
+
+    Returns what `reeltune run --json` prints.
+    """
+    from reeltune.workspace import outcome
+    from reeltune.workspace.create import anchored
+    from reeltune.workspace.layout import Workspace
+    from reeltune.workspace.prepare import prepare
+
+    ws, stages = Workspace.find(workspace), outcome.stages_until(until)
+    stale = prepare(ws, {key: anchored(key, value, ws.root) for key, value in (settings or {}).items()})
+    if not outcome.has_work(ws, stale, stages):
+        return outcome.run_outcome(ws, {stage: outcome.stage_outcome(ws, stage, None, 0) for stage in stages})
+
+    from reeltune.flows.pipeline import pipeline
+
+    return pipeline(str(ws.root), until)
+
+
+def generate(
+    prompt: str, output: str | Path, *, workspace: str | Path = ".", settings: Overrides = None
+) -> Path:
+    """Write an mp4 from the workspace's model. `settings` may hold `decode.*` keys, for this call only."""
+    from reeltune.sampling.single import generate_video
+    from reeltune.workspace.layout import Workspace
+
+    return generate_video(Workspace.find(workspace), prompt, Path(output), settings or {})

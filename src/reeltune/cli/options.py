@@ -1,0 +1,21 @@
+"""Options that several commands share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+
+def _parse(context: click.Context, option: click.Parameter, assignments: Sequence[str]) -> dict[str, Any]:
+    from reeltune.config.params import parse_overrides
+
+    return parse_overrides(assignments)
+
+
+settings = click.option(
+    "-S", "--set", "settings", multiple=True, metavar="KEY=VALUE", callback=_parse, help="Change a setting."
+)
+model = click.option(
+    "--model", metavar="M", help="A preset, a hub id or a diffusers folder.  [default: starter]"
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")

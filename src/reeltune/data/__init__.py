@@ -1,0 +1,1 @@
+"""From files on disk to samples and their frames. Imports no torch."""

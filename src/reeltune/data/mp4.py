@@ -1,0 +1,28 @@
+"""Writing videos that play in a browser."""
+
+from fractions import Fraction
+from pathlib import Path
+
+import av
+
+from reeltune.data.pixels import Frames
+from reeltune.files import replacing
+
+BT709, LIMITED_RANGE = 1, 1  # FFmpeg's codes
+
+
+def write_mp4(path: Path, frames: Frames, fps: float) -> None:
+    """H.264 in 4:2:0, converted with BT.709 and tagged so. Equal frames give equal bytes."""
+    with replacing(path) as partial, av.open(partial, "w", "mp4", {"movflags": "+faststart"}) as container:
+        rate = Fraction(fps).limit_denominator(1001)
+        stream = container.add_stream("libx264", rate, {"crf": "14", "threads": "1"})
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = "yuv420p"
+        codec = stream.codec_context
+        codec.colorspace = codec.color_primaries = codec.color_trc = BT709
+        codec.color_range = LIMITED_RANGE
+        for pixels in frames:
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            yuv = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
+            container.mux(stream.encode(yuv))
+        container.mux(stream.encode())

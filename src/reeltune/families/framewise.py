@@ -1,0 +1,68 @@
+"""An image VAE applied frame by frame, which gives the starter models real pixels on a CPU."""
+
+from types import SimpleNamespace
+
+import torch
+from diffusers import AutoencoderKL
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+from torch import Tensor, nn
+
+from reeltune.families.loading import load_network
+from reeltune.models.pin import ModelFiles
+
+FRAMES_AT_ONCE = 16
+# Stable Diffusion's convention: its VAE's latents times 0.18215 have about unit variance.
+LATENT_STD = 1 / 0.18215
+
+
+class FramewiseVAE(nn.Module):
+    """Has the surface of diffusers' video VAEs. `pack` folds pack × pack latent pixels into channels."""
+
+    temporal_compression_ratio = 1
+    latents_mean: Tensor
+    latents_std: Tensor
+
+    def __init__(self, image_vae: AutoencoderKL, pack: int = 1) -> None:
+        super().__init__()
+        self.image_vae = image_vae
+        self.pack = pack
+        self.use_tiling = False
+        self.spatial_compression_ratio = pack * 2 ** (len(image_vae.config.block_out_channels) - 1)
+        self.config = SimpleNamespace(scaling_factor=1.0, timestep_conditioning=False)
+        channels = image_vae.config.latent_channels * pack**2
+        self.register_buffer("latents_mean", torch.zeros(channels))
+        self.register_buffer("latents_std", torch.full((channels,), LATENT_STD))
+
+    @classmethod
+    def load(cls, files: ModelFiles, pack: int = 1) -> "FramewiseVAE":
+        return cls(load_network(AutoencoderKL, files, "vae", torch.float32), pack)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.latents_std.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.latents_std.device
+
+    def encode(self, video: Tensor) -> SimpleNamespace:
+        """[B, 3, F, H, W] to a posterior over [B, C, F, h, w]."""
+        self.image_vae.use_tiling = self.use_tiling
+        chunks = _as_images(video).split(FRAMES_AT_ONCE)
+        moments = torch.cat([self.image_vae.encode(chunk).latent_dist.parameters for chunk in chunks])
+        packed = nn.functional.pixel_unshuffle(moments, self.pack)  # means stay in the first half
+        return SimpleNamespace(latent_dist=DiagonalGaussianDistribution(_as_video(packed, len(video))))
+
+    def decode(self, latents: Tensor, timestep: None = None, return_dict: bool = False) -> tuple[Tensor]:
+        self.image_vae.use_tiling = self.use_tiling
+        chunks = nn.functional.pixel_shuffle(_as_images(latents), self.pack).split(FRAMES_AT_ONCE)
+        images = torch.cat([self.image_vae.decode(chunk).sample for chunk in chunks])
+        return (_as_video(images, len(latents)),)
+
+
+def _as_images(video: Tensor) -> Tensor:
+    return video.transpose(1, 2).flatten(0, 1)
+
+
+def _as_video(images: Tensor, batch_size: int) -> Tensor:
+    return torch.unflatten(images, 0, (batch_size, -1)).transpose(1, 2)

@@ -1,0 +1,1 @@
+"""Making videos from a trained model."""

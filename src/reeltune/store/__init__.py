@@ -1,0 +1,1 @@
+"""Encoded tensors, kept by what determines them in a folder that no DVC command touches."""

@@ -1,0 +1,1 @@
+"""Training, scoring and exporting a model, whatever its family."""

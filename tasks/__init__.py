@@ -1,0 +1,1 @@
+"""Prefect tasks. Import them as `reeltune.tasks`."""

@@ -1,0 +1,20 @@
+"""The Markdown summary that Prefect shows with a flow run."""
+
+import re
+from typing import Any
+
+from prefect.artifacts import create_markdown_artifact
+
+
+def publish_summary(outcome: dict[str, Any]) -> None:
+    rows = [
+        f"| {name} | {stage['status']} | {stage['seconds']:.1f} | {_plain(stage['summary'])} |"
+        for name, stage in outcome["stages"].items()
+    ]
+    table = "\n".join(["| Stage | Status | Seconds | Result |", "|---|---|--:|---|", *rows])
+    run = f"\n\nMLflow run: `{outcome['run_id']}`" if outcome["run_id"] else ""
+    create_markdown_artifact(table + run, key="reeltune-summary", description="What each stage did")
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|!&~#])", r"\\\1", " ".join(text.split()))
