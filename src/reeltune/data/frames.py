@@ -11,7 +11,12 @@ from reeltune.data.records import Sample, View
 
 
 def read_sample(root: Path, sample: Sample) -> Pixels:
-    return Pixels(read_view(root, sample.video, *sample.bucket[1:]))
+    size = sample.bucket[1:]
+    return Pixels(
+        read_view(root, sample.video, *size),
+        sample.control and read_view(root, sample.control, *size),
+        sample.image and read_view(root, sample.image, *size),
+    )
 
 
 def read_view(root: Path, view: View, height: int, width: int) -> Frames:

@@ -14,7 +14,7 @@ from reeltune.stamps import stamp
 
 
 def ingest(root: Path, settings: IngestSettings, memo: Memo) -> Iterator[Clip]:
-    paths = [path for path in dataset_files(root) if is_media(path)]
+    paths = [path for path in dataset_files(root) if is_media(path) and not path.startswith("control/")]
     for path in track(paths, "Reading clips", len(paths)):
         caption = sidecar_caption(root / path) or settings.default_caption
         if not caption:
@@ -26,4 +26,10 @@ def ingest(root: Path, settings: IngestSettings, memo: Memo) -> Iterator[Clip]:
         except Unreadable as error:
             yield Clip(path=path, captions=[caption], reason=str(error))
         else:
-            yield Clip(path=path, captions=[caption], media=Media(path=path, sha256=sha256, **facts))
+            paired = {"control": f"control/{Path(path).name}", "image": f"reference/{Path(path).stem}.png"}
+            found = {
+                role: Media(path=name, sha256=memo.sha256(root / name), **probe(root / name))
+                for role, name in paired.items()
+                if (root / name).exists()
+            }
+            yield Clip(path=path, captions=[caption], media=Media(path=path, sha256=sha256, **facts), **found)

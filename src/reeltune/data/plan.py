@@ -26,12 +26,14 @@ def check_buckets(settings: BucketSettings, geometry: Geometry) -> None:
         geometry.check(bucket, "data.buckets")
 
 
-def plan(clips: Iterable[Clip], settings: BucketSettings, geometry: Geometry) -> Plan:
+def plan(clips: Iterable[Clip], settings: BucketSettings, geometry: Geometry, task: str) -> Plan:
     check_buckets(settings, geometry)
     result = Plan([], [])
     for clip in clips:
         if clip.media is None:
             result.set_aside.append(SetAside(path=clip.path, reason=str(clip.reason)))
+        elif task == "pose" and not clip.control:
+            result.set_aside.append(SetAside(path=clip.path, reason="it has no control video"))
         elif (bucket := _choose_bucket(clip.media, settings)) is None:
             reason = f"at {clip.media.duration:.2f} s it is too short for every bucket"
             result.set_aside.append(SetAside(path=clip.path, reason=reason))
@@ -40,6 +42,10 @@ def plan(clips: Iterable[Clip], settings: BucketSettings, geometry: Geometry) ->
             result.samples.append(
                 Sample(
                     video=_view(clip.media, bucket, settings.fps),
+                    control=_view(clip.control, bucket, settings.fps)
+                    if clip.control and task in ("pose", "trajectory")
+                    else None,
+                    image=_view(clip.image, (1, *bucket[1:]), 1) if clip.image and task != "t2v" else None,
                     bucket=bucket,
                     start=0,
                     captions=clip.captions,

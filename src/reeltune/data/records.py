@@ -23,6 +23,8 @@ class Clip(Record):
     path: str
     captions: list[str] = []
     media: Media | None = None
+    control: Media | None = None
+    image: Media | None = None
     reason: str | None = None  # why it is set aside
 
 
@@ -37,6 +39,8 @@ class View(Record):
 
 class Sample(Record):
     video: View
+    control: View | None = None
+    image: View | None = None
     bucket: Shape
     start: float
     captions: list[str]
@@ -45,7 +49,8 @@ class Sample(Record):
 
     def identity(self) -> dict[str, Any]:
         """What decides this sample's pixels: never a path, a caption or a place in a table."""
-        return {"video": self.video.model_dump(exclude={"path"}), "bucket": self.bucket}
+        views = {"video": self.video, "control": self.control, "image": self.image}
+        return {k: v.model_dump(exclude={"path"}) for k, v in views.items() if v} | {"bucket": self.bucket}
 
 
 class Example(Record):

@@ -14,7 +14,7 @@ from reeltune.workspace.reports import StageReport
 def run(ws: Workspace) -> StageReport:
     with Memo(ws.memo) as memo:
         model = checked_model(ws, ws.settings, memo)
-    planned = plan(read_table(ws.clips, Clip), ws.settings.data, model.geometry)
+    planned = plan(read_table(ws.clips, Clip), ws.settings.data, model.geometry, model.task)
     for clip in planned.set_aside:
         log.warning("%s is set aside: %s.", clip.path, clip.reason)
     held_out = sum(sample.split == "val" for sample in planned.samples)
