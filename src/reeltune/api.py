@@ -20,9 +20,11 @@ def init(
 def sync(workspace: str | Path = ".") -> None:
     """Take in changes to the dataset, to a local base model and to reeltune itself."""
     from reeltune.workspace.layout import Workspace
+    from reeltune.workspace.lock import hold
     from reeltune.workspace.prepare import prepare
 
-    prepare(Workspace.find(workspace), {})
+    with hold(ws := Workspace.find(workspace)):
+        prepare(ws, {})
 
 
 def run(
@@ -35,16 +37,20 @@ def run(
     from reeltune.workspace import outcome
     from reeltune.workspace.create import anchored
     from reeltune.workspace.layout import Workspace
+    from reeltune.workspace.lock import hold
     from reeltune.workspace.prepare import prepare
 
     ws, stages = Workspace.find(workspace), outcome.stages_until(until)
-    stale = prepare(ws, {key: anchored(key, value, ws.root) for key, value in (settings or {}).items()})
-    if not outcome.has_work(ws, stale, stages):
-        return outcome.run_outcome(ws, {stage: outcome.stage_outcome(ws, stage, None, 0) for stage in stages})
+    with hold(ws):
+        stale = prepare(ws, {key: anchored(key, value, ws.root) for key, value in (settings or {}).items()})
+        if not outcome.has_work(ws, stale, stages):
+            return outcome.run_outcome(
+                ws, {stage: outcome.stage_outcome(ws, stage, None, 0) for stage in stages}
+            )
 
-    from reeltune.flows.pipeline import pipeline
+        from reeltune.flows.pipeline import pipeline
 
-    return pipeline(str(ws.root), until)
+        return pipeline(str(ws.root), until)
 
 
 def generate(

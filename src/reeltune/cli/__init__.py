@@ -5,11 +5,12 @@ import gc
 import importlib
 import pkgutil
 import sys
+from pathlib import Path
 
 import click
 
 from reeltune.environment import QUIET_LIBRARIES, set_defaults
-from reeltune.errors import StageFailed, UserError
+from reeltune.errors import StageFailed, UserError, explained_storage_errors
 
 
 def _commands() -> list[click.Command]:
@@ -36,7 +37,8 @@ def main() -> None:
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     try:
-        cli()
+        with explained_storage_errors(Path.cwd()):
+            cli()
     except (UserError, StageFailed) as error:
         from reeltune.console import printable
 

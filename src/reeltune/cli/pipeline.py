@@ -80,15 +80,15 @@ def stage(name: str) -> None:
     """Run one stage, as dvc.yaml does."""
     from reeltune.stages import run_stage
     from reeltune.workspace.layout import Workspace
-    from reeltune.workspace.reports import UNDER_FLOW
+    from reeltune.workspace.reports import UNDER_FLOW, report_path
 
     ws = Workspace.find()
     try:
         run_stage(ws, name)
     except UserError:
-        if UNDER_FLOW not in os.environ:
-            raise
-        sys.exit(2)
+        if UNDER_FLOW in os.environ and report_path(ws, name).exists():
+            sys.exit(2)
+        raise
 
 
 def _print_outcome(outcome: dict[str, Any]) -> None:

@@ -2,29 +2,41 @@
 
 import importlib
 import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 from reeltune.console import log
-from reeltune.errors import UserError
+from reeltune.errors import UserError, explained_storage_errors
 from reeltune.workspace.code_stamps import follow_installed_code
 from reeltune.workspace.layout import Workspace
+from reeltune.workspace.lock import hold
 from reeltune.workspace.reports import StageReport, log_path, report_path, write_report
 
 
 def run_stage(ws: Workspace, stage: str) -> StageReport:
     """Run one stage in this process, leaving its log and report for the flow."""
-    report_path(ws, stage).unlink(missing_ok=True)
-    log_path(ws, stage).parent.mkdir(parents=True, exist_ok=True)
-    log_file = logging.FileHandler(log_path(ws, stage), "w", encoding="utf-8", errors="backslashreplace")
-    log.addHandler(log_file)
-    try:
-        follow_installed_code(ws)
-        report: StageReport = importlib.import_module(f"{__name__}.{stage}").run(ws)
+    with hold(ws), _logged_to(log_path(ws, stage)):
+        report_path(ws, stage).unlink(missing_ok=True)
+        try:
+            with explained_storage_errors(ws.root):
+                follow_installed_code(ws)
+                report: StageReport = importlib.import_module(f"{__name__}.{stage}").run(ws)
+        except UserError as error:
+            with suppress(OSError):  # the error may be that the disk is full
+                write_report(ws, stage, StageReport(error=str(error)))
+            raise
         log.info("%s: %s", stage, report.summary)
-    except UserError as error:
-        write_report(ws, stage, StageReport(error=str(error)))
-        raise
-    finally:
-        log.removeHandler(log_file)
-        log_file.close()
-    write_report(ws, stage, report)
-    return report
+        write_report(ws, stage, report)
+        return report
+
+
+@contextmanager
+def _logged_to(path: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with closing(logging.FileHandler(path, "w", encoding="utf-8", errors="backslashreplace")) as handler:
+        log.addHandler(handler)
+        try:
+            yield
+        finally:
+            log.removeHandler(handler)

@@ -1,12 +1,15 @@
 """Validation losses, sample by sample, and their averages. Imports no torch."""
 
+import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from reeltune.config.validate import ValidateSettings
 from reeltune.data.records import Example
 from reeltune.tables import Record
+
+Cell = dict[str, float]  # a row of a plot
 
 
 class Score(Record):
@@ -37,7 +40,23 @@ def summarise(scores: Sequence[Score], settings: ValidateSettings) -> dict[str, 
     for score in scores:
         values["val_loss"].append(score.loss)
         for level, loss in zip(level_grid(settings), score.by_level, strict=True):
-            values[f"val/level_{level:.4g}"].append(loss)
+            values[_level_name(level)].append(loss)
         for part, loss in score.parts.items():
             values[f"val/{part}"].append(loss)
     return {name: statistics.fmean(losses) for name, losses in values.items()}
+
+
+def _level_name(level: float) -> str:
+    return f"val/level_{level:.4g}"
+
+
+def by_level(metrics: Mapping[str, float], settings: ValidateSettings) -> list[Cell]:
+    names = {level: _level_name(level) for level in level_grid(settings)}
+    return [{"level": level, "loss": metrics[name]} for level, name in names.items() if name in metrics]
+
+
+def by_stage_and_position(metrics: Mapping[str, float]) -> list[Cell]:
+    """The parts that an objective names `stage_K/position_P`."""
+    matches = filter(None, (re.fullmatch(r"val/stage_(\d+)/position_(\d+)", name) for name in metrics))
+    cells = sorted((int(match[1]), int(match[2]), metrics[match[0]]) for match in matches)
+    return [{"stage": stage, "position": position, "loss": loss} for stage, position, loss in cells]

@@ -4,7 +4,7 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, LTXVideoTransformer3DModel
 
 LATENT_PACK = 2
-TEXT_GAIN = 4.0  # T5-small's features are too faint for the default initialisation
+TEXT_GAIN = 16.0  # T5-small's features are too faint for the default initialisation
 
 
 def make_transformer(channels: int, text_width: int) -> LTXVideoTransformer3DModel:
