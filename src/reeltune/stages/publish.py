@@ -2,7 +2,10 @@
 
 import json
 
-from reeltune.tracking.registry import register
+from reeltune.tracking import gate
+from reeltune.tracking.client import connect
+from reeltune.tracking.provenance import describe
+from reeltune.tracking.registry import CHAMPION, aliases, register
 from reeltune.tracking.runs import Run
 from reeltune.training.model_record import ModelRecord
 from reeltune.workspace.layout import Workspace
@@ -10,11 +13,28 @@ from reeltune.workspace.reports import StageReport
 
 
 def run(ws: Workspace) -> StageReport:
+    record = ModelRecord.read(ws.trained_model)
     history, metrics = json.loads(ws.history.read_bytes()), json.loads(ws.metrics.read_bytes())
-    tracked = Run(ws, ModelRecord.read(ws.trained_model))
-    tracked.log_history([*history, {"step": history[-1]["step"], **metrics}])
-    tracked.log_folder(ws.trained_model, "model")
-    tracked.log_folder(ws.videos, "videos")
-    tracked.finish()
-    summary = register(tracked, ws.settings.publish.model_name, metrics.get("val_loss"))
+    with connect(ws) as client:
+        tracked = Run.of(client, ws, record)
+        describe(tracked, ws, record, "decode")
+        tracked.log_history(history)
+        tracked.log_latest(metrics, history[-1]["step"])
+        for name, path in {"videos": ws.videos, "validation": ws.validation, "dataset": ws.report}.items():
+            if path.exists():
+                tracked.log_path(path, name)
+        version = register(tracked, ws)
+        decision = gate.decide(client, ws, version)
+        tracked.set_tags(decision | {"reeltune.model_version": f"{version.name}/{version.version}"})
+        tracked.set_status("FINISHED")
+        champion = (aliases(client, version.name) or {}).get(CHAMPION)
+
+    title, reason = f"{version.name} version {version.version}", decision.get("gate.reason")
+    if champion == str(version.version):
+        won = decision.get("gate.decision") == "promoted"
+        summary = f"{title} is the champion" + (f": {reason}" if won else "")
+    elif decision["gate.decision"] == "promoted":
+        summary = f"{title} was the champion before; `reeltune promote {version.version}` makes it so again"
+    else:
+        summary = f"{title} is registered, not promoted: {reason}"
     return StageReport(summary=summary, run_id=tracked.id)

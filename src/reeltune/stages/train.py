@@ -20,18 +20,18 @@ def run(ws: Workspace) -> StageReport:
     return StageReport(summary=summary, run_id=run_id)
 
 
-def _train(ws: Workspace, record: ModelRecord, folder: Path) -> str:
-    from reeltune.tracking.runs import Run
+def _train(ws: Workspace, record: ModelRecord, folder: Path) -> str | None:
+    from reeltune.tracking.live import LiveRun
     from reeltune.training.loop import train
 
-    tracked = Run(ws, record)
+    tracked = LiveRun(ws, record)
     history: dict[int, dict[str, float]] = {}
 
     def report(step: int, metrics: dict[str, float]) -> None:
         history.setdefault(step, {"step": step}).update(metrics)
-        tracked.log_history([history[step]])
+        tracked.log(step, metrics)
 
     train(ws, record, folder / "model", report)
     write_json(folder / "history.json", list(history.values()))
-    tracked.finish()
+    tracked.close()
     return tracked.id

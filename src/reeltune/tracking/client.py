@@ -1,12 +1,24 @@
 """Opening the tracking store."""
 
 import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from reeltune.environment import set_defaults
+from reeltune.errors import UserError
+from reeltune.files import replacing
 from reeltune.workspace.layout import Workspace
+
+PROBE_SECONDS = 10
+
+
+class Unreachable(UserError):
+    """A server did not answer. Trying again later may work."""
 
 
 def local_database(ws: Workspace) -> Path:
@@ -17,12 +29,68 @@ def tracking_uri(ws: Workspace) -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{local_database(ws)}"
 
 
-def open_client(ws: Workspace) -> Any:
+def server_url() -> str | None:
+    """The tracking server's address, fit to show; None if the store is a database."""
+    uri = os.environ.get("MLFLOW_TRACKING_URI", "")
+    return without_logins(uri).rstrip("/") if uri.startswith(("http://", "https://")) else None
+
+
+def without_logins(text: str) -> str:
+    """`text` without the `user:password@` of any address in it."""
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+
+@contextmanager
+def connect(ws: Workspace) -> Iterator[Any]:
+    """An `MlflowClient`. Within the block, a failure of the store becomes a message."""
+    from mlflow import MlflowClient
+    from mlflow.exceptions import MlflowException
+    from requests import RequestException
+
+    set_defaults({"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2"})  # the default of 7 takes four minutes
+    if url := server_url():
+        _probe(url)
+    elif not os.environ.get("MLFLOW_TRACKING_URI"):
+        _create_database(ws)
+    try:
+        yield MlflowClient(tracking_uri(ws), tracking_uri(ws))
+    except (MlflowException, RequestException) as error:
+        raise _explained(error, without_logins(tracking_uri(ws))) from None
+
+
+def _probe(url: str) -> None:
+    import requests
+
+    try:
+        requests.get(f"{url}/health", timeout=PROBE_SECONDS)
+    except requests.exceptions.SSLError:
+        pass  # it answers, and MLflow has certificate settings of its own
+    except requests.RequestException:
+        raise Unreachable(
+            f"MLFLOW_TRACKING_URI: the server at {url} does not answer. Start it or mend the address, "
+            "then run the command again. Finished work is kept."
+        ) from None
+
+
+def _explained(error: Exception, store: str) -> UserError:
+    text = without_logins(str(error))
+    if re.search(r"\b40[13]\b|UNAUTHENTICATED|PERMISSION_DENIED", text):
+        return UserError(
+            f"MLflow at {store} refused the request. Set MLFLOW_TRACKING_USERNAME and "
+            "MLFLOW_TRACKING_PASSWORD to a login that may use this experiment and model."
+        )
+    is_transient = re.search("Max retries exceeded|timeout|Connection|database is locked", text)
+    return (Unreachable if is_transient else UserError)(f"MLflow at {store} failed: {text[:500]}")
+
+
+def _create_database(ws: Workspace) -> None:
+    """MLflow cannot mend a database whose creation was killed, or raced by another process."""
     from mlflow import MlflowClient
 
-    lock = ws.home / ".reeltune/mlflow.lock"
-    with FileLock(lock):  # two processes that create the database together break it
-        return MlflowClient(tracking_uri(ws), tracking_uri(ws))
+    with FileLock(ws.home / ".reeltune/mlflow.lock"):
+        if not local_database(ws).exists():
+            with replacing(local_database(ws)) as partial:
+                MlflowClient(f"sqlite:///{partial}").search_experiments()
 
 
 def experiment_id(client: Any, ws: Workspace) -> str:
@@ -31,5 +99,17 @@ def experiment_id(client: Any, ws: Workspace) -> str:
         if experiment.lifecycle_stage != "active":
             client.restore_experiment(experiment.experiment_id)
         return str(experiment.experiment_id)
-    is_server = tracking_uri(ws).startswith(("http://", "https://"))
-    return str(client.create_experiment(name, None if is_server else (ws.home / "mlartifacts").as_uri()))
+    location = None if server_url() else (ws.home / "mlartifacts").as_uri()
+    # Without this tag the UI opens on traces of language models, not on the runs.
+    tags = {"mlflow.experimentKind": "custom_model_development"}
+    return str(client.create_experiment(name, location, tags))
+
+
+def every(search: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[Any]:
+    """The results of one of the client's searches, from all of its pages."""
+    token = None
+    while True:
+        page = search(*arguments, page_token=token, **options)
+        yield from page
+        if not (token := page.token):
+            return

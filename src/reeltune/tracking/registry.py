@@ -1,24 +1,92 @@
-"""Registered model versions and the `champion` alias."""
+"""Registered model versions and their aliases."""
 
-from reeltune.tracking.runs import Run
+from pathlib import Path
+from typing import Any
+
+from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+from reeltune.digests import Memo
+from reeltune.errors import UserError
+from reeltune.files import replacing
+from reeltune.tracking.client import connect, every
+from reeltune.tracking.runs import Run, content_digest
+from reeltune.workspace.layout import Workspace
 
 CHAMPION = "champion"
+WEIGHTS = "reeltune.weights"  # tag: the digest of a run's first weights, or of a version's
 
 
-def register(run: Run, name: str, val_loss: float | None) -> str:
-    """Register the run's model once, promote it if its loss is the lowest yet, and say what happened."""
-    client = run.client
-    versions = [v for v in client.search_model_versions(f"run_id = '{run.id}'") if v.name == name]
-    if not versions and not any(model.name == name for model in client.search_registered_models()):
+def register(run: Run, ws: Workspace) -> Any:
+    """Upload and register the workspace's model, once for each set of weights. Returns its version."""
+    client, name = run.client, ws.settings.publish.model_name
+    with Memo(ws.memo) as memo:
+        weights = content_digest(ws.trained_model, memo, "*.safetensors")
+    # On other hardware the same training gives other weights, which must not replace a registered version's.
+    folder = "model" if run.tags.get(WEIGHTS, weights) == weights else f"model-{weights[:8]}"
+    run.set_tags({WEIGHTS: run.tags.get(WEIGHTS, weights)})
+    for version in every(client.search_model_versions, f"run_id = '{run.id}'"):
+        if (version.name, version.tags.get(WEIGHTS)) == (name, weights):
+            return version
+    run.log_path(ws.trained_model, folder)
+    if aliases(client, name) is None:
         client.create_registered_model(name)
-    version = (
-        versions[0] if versions else client.create_model_version(name, f"{run.artifact_uri}/model", run.id)
-    )
-    best = None
-    if CHAMPION in client.get_registered_model(name).aliases:
-        champion = client.get_model_version_by_alias(name, CHAMPION)
-        best = client.get_run(champion.run_id).data.metrics.get("val_loss")
-    if val_loss is not None and (best is None or val_loss <= best):
-        client.set_registered_model_alias(name, CHAMPION, version.version)
-        return f"{name} version {version.version} is the champion"
-    return f"{name} version {version.version} is registered, not promoted"
+    return client.create_model_version(name, f"{run.artifact_uri}/{folder}", run.id, tags={WEIGHTS: weights})
+
+
+def aliases(client: Any, name: str) -> dict[str, str] | None:
+    """Version numbers by alias; None if there is no such model."""
+    try:
+        return {alias: str(number) for alias, number in client.get_registered_model(name).aliases.items()}
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
+
+
+def versions(client: Any, name: str) -> list[Any]:
+    quoted = f'"{name}"' if "'" in name else f"'{name}'"
+    return sorted(every(client.search_model_versions, f"name = {quoted}"), key=lambda v: int(v.version))
+
+
+def find_version(client: Any, name: str, reference: str) -> Any | None:
+    """The version that a number (`3` or `v3`) or an alias names."""
+    number = (aliases(client, name) or {}).get(reference, reference.removeprefix("v"))
+    return next((version for version in versions(client, name) if str(version.version) == number), None)
+
+
+def require_version(client: Any, name: str, reference: str) -> Any:
+    if version := find_version(client, name, reference):
+        return version
+    known = [*(aliases(client, name) or {}), *(str(v.version) for v in versions(client, name)[-10:])]
+    remedy = f"Use one of: {', '.join(known)}." if known else "`reeltune run` registers the first."
+    raise UserError(f"The registered model {name} has no version or alias {reference}. {remedy}")
+
+
+def fetch_model(ws: Workspace, reference: str) -> Path:
+    """A local folder with the registered version that a number or an alias names."""
+    with connect(ws) as client:
+        return download_model(client, ws, require_version(client, ws.settings.publish.model_name, reference))
+
+
+def download_model(client: Any, ws: Workspace, version: Any) -> Path:
+    weights = version.tags.get(WEIGHTS, "")
+    if not weights.isalnum():
+        raise UserError(f"{version.name} version {version.version} was not registered by reeltune.")
+    folder = ws.store / "models" / weights
+    if not folder.exists():
+        with replacing(folder) as partial, Memo() as memo:
+            download(client, version.source, partial)
+            if content_digest(partial, memo, "*.safetensors") != weights:
+                raise UserError(
+                    f"The files of {version.name} version {version.version} in {version.source} are missing "
+                    "or not the ones that were registered. Put them back, or use another version."
+                )
+    return folder
+
+
+def download(client: Any, uri: str, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    artifacts = get_artifact_repository(uri, tracking_uri=client.tracking_uri)
+    if artifacts.list_artifacts():
+        artifacts.download_artifacts("", str(folder))

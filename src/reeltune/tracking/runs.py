@@ -4,59 +4,136 @@ import json
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any, Self
 
-from mlflow.entities import Metric, Param
+from mlflow.entities import Metric, Param, RunTag
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from reeltune.tracking.client import experiment_id, open_client
+from reeltune.config.settings import FIELDS
+from reeltune.digests import Memo, digest
+from reeltune.tracking.client import experiment_id
 from reeltune.training.model_record import ModelRecord
-from reeltune.workspace.git import git
 from reeltune.workspace.layout import Workspace
 
-FINGERPRINT_TAG = "reeltune.fingerprint"
-BATCH_LIMIT = 1000
+FINGERPRINT = "reeltune.fingerprint"
+SETTING = "setting."  # prefix of the tags that hold settings
+CONTENT = "reeltune.content."  # prefix of the tags that hold each artifact's digest
+LONGEST_VALUE = 6000
+
+
+def is_param(key: str) -> bool:
+    """MLflow never lets a param change, so a setting that can change within one run is a tag."""
+    is_neutral = bool(FIELDS[key].json_schema_extra)
+    return not (is_neutral or key.startswith(("validate.", "decode.", "publish.", "data.source")))
+
+
+def settings_of(run: Any) -> dict[str, str]:
+    """The settings of an MLflow run entity, as they were last recorded."""
+    tagged = {k.removeprefix(SETTING): v for k, v in run.data.tags.items() if k.startswith(SETTING)}
+    return {**run.data.params, **tagged}
+
+
+def as_text(value: object) -> str:
+    return (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:LONGEST_VALUE]
+
+
+def run_name(record: ModelRecord) -> str:
+    model, train = Path(record.base.settings.name).name, record.train
+    return f"{model}-{train.mode}-lr{train.lr:g}-{train.steps}steps-{record.fingerprint[:6]}"
+
+
+def content_digest(path: Path, memo: Memo, pattern: str = "*") -> str:
+    files = [path] if path.is_file() else [file for file in path.rglob(pattern) if file.is_file()]
+    return digest({file.relative_to(path).as_posix(): memo.sha256(file) for file in files})
 
 
 class Run:
     """Every method may be called again with the same arguments and then adds nothing."""
 
-    def __init__(self, ws: Workspace, record: ModelRecord) -> None:
-        self.client = open_client(ws)
-        experiment = experiment_id(self.client, ws)
-        found = self.client.search_runs([experiment], f"tags.`{FINGERPRINT_TAG}` = '{record.fingerprint}'")
-        if found:
-            run = found[0]
-        else:
-            tags = {FINGERPRINT_TAG: record.fingerprint}
-            if commit := git(ws.root, "rev-parse", "HEAD", check=False):
-                tags["mlflow.source.git.commit"] = commit
-            name = f"{Path(record.base.settings.name).name}-{record.train.mode}-{record.fingerprint[:6]}"
-            run = self.client.create_run(experiment, tags=tags, run_name=name)
-        self.id = str(run.info.run_id)
-        self.artifact_uri = str(run.info.artifact_uri)
-        self._logged = {
-            (name, point.step): point.value
-            for name in run.data.metrics
-            for point in sorted(self.client.get_metric_history(self.id, name), key=lambda p: p.timestamp)
-        }
-        known = ws.settings.flat() | {"data_digest": record.data_digest}
-        params = [Param(k, v if isinstance(v, str) else json.dumps(v)) for k, v in known.items()]
-        self.client.log_batch(self.id, params=[p for p in params if p.key not in run.data.params])
+    def __init__(self, client: Any, ws: Workspace, entity: Any) -> None:
+        self.client, self._ws, self._entity = client, ws, entity
+        self.id = str(entity.info.run_id)
+        self.artifact_uri = str(entity.info.artifact_uri)
+        self.tags: dict[str, str] = dict(entity.data.tags)
+        self._curves: dict[str, dict[int, float]] = {}
+
+    @classmethod
+    def of(cls, client: Any, ws: Workspace, record: ModelRecord) -> Self:
+        """The run of this training, which is made if there is none."""
+        experiment = experiment_id(client, ws)
+        query = f"tags.`{FINGERPRINT}` = '{record.fingerprint}'"
+        if found := client.search_runs([experiment], query, order_by=["start_time"]):
+            return cls(client, ws, found[0])
+        tags = {FINGERPRINT: record.fingerprint}
+        return cls(client, ws, client.create_run(experiment, tags=tags, run_name=run_name(record)))
+
+    def set_tags(self, tags: Mapping[str, str]) -> None:
+        if changed := {key: value for key, value in tags.items() if self.tags.get(key) != value}:
+            self.client.log_batch(self.id, tags=[RunTag(*item) for item in changed.items()])
+            self.tags |= changed
+
+    def log_params(self, values: Mapping[str, object]) -> None:
+        """A value that differs from the param already logged overrides it as a tag."""
+        texts, logged = {key: as_text(value) for key, value in values.items()}, self._entity.data.params
+        if new := {key: text for key, text in texts.items() if key not in logged}:
+            self.client.log_batch(self.id, params=[Param(*item) for item in new.items()])
+            logged.update(new)
+        self.set_tags(
+            {SETTING + k: v for k, v in texts.items() if logged[k] != v or SETTING + k in self.tags}
+        )
+
+    def log_settings(self) -> None:
+        values = self._ws.settings.flat()
+        self.log_params({key: value for key, value in values.items() if is_param(key)})
+        self.set_tags({SETTING + key: as_text(value) for key, value in values.items() if not is_param(key)})
 
     def log_history(self, rows: Iterable[Mapping[str, float]]) -> None:
-        """Each row holds a `step` and the metrics measured at it."""
-        now = int(time.time() * 1000)
+        """Each row holds a `step` and the metrics measured at it. A step that is logged already stays."""
         points = {(name, int(row["step"])): row[name] for row in rows for name in row if name != "step"}
-        new = [
-            Metric(name, value, now, step)
-            for (name, step), value in points.items()
-            if self._logged.get((name, step)) != value
-        ]
-        for start in range(0, len(new), BATCH_LIMIT):
-            self.client.log_batch(self.id, metrics=new[start : start + BATCH_LIMIT])
-        self._logged |= points
+        new = {(name, step): value for (name, step), value in points.items() if step not in self._curve(name)}
+        now = int(time.time() * 1000)
+        if new:
+            metrics = [Metric(name, value, now, step) for (name, step), value in new.items()]
+            self.client.log_batch(self.id, metrics=metrics)
+        for (name, step), value in new.items():
+            self._curve(name)[step] = value
 
-    def log_folder(self, folder: Path, name: str) -> None:
-        self.client.log_artifacts(self.id, str(folder), name)
+    def log_latest(self, metrics: Mapping[str, float], step: int) -> None:
+        """Make these the values that MLflow shows: at `step`, or just after a curve that ends otherwise."""
+        ends = {name: max(self._curve(name), default=-1) for name in metrics}
+        self.log_history(
+            {"step": max(step, ends[name] + 1), name: value}
+            for name, value in metrics.items()
+            if repr(self._curve(name).get(ends[name])) != repr(float(value))  # NaN equals no number
+        )
 
-    def finish(self, status: str = "FINISHED") -> None:
-        self.client.set_terminated(self.id, status)
+    def next_step(self, name: str) -> int:
+        return max(self._curve(name), default=-1) + 1
+
+    def _curve(self, name: str) -> dict[int, float]:
+        if name not in self._curves:
+            points = (
+                self.client.get_metric_history(self.id, name) if name in self._entity.data.metrics else []
+            )
+            self._curves[name] = {point.step: point.value for point in points}
+        return self._curves[name]
+
+    def log_path(self, path: Path, name: str) -> None:
+        """Make the artifact folder `name` hold exactly this file, or this folder's files."""
+        with Memo(self._ws.memo) as memo:
+            content = content_digest(path, memo)
+        if self.tags.get(CONTENT + name) == content:
+            return
+        artifacts = get_artifact_repository(self.artifact_uri, tracking_uri=self.client.tracking_uri)
+        if CONTENT + name in self.tags and artifacts.list_artifacts(name):
+            self.set_tags({CONTENT + name: "incomplete"})
+            artifacts.delete_artifacts(name)
+        (artifacts.log_artifacts if path.is_dir() else artifacts.log_artifact)(str(path), name)
+        self.set_tags({CONTENT + name: content})
+
+    def set_status(self, status: str) -> None:
+        """RUNNING, FINISHED, KILLED or FAILED. Setting it again leaves the run's duration alone."""
+        if status == "RUNNING":
+            self.client.update_run(self.id, status)
+        elif self.client.get_run(self.id).info.status != status:
+            self.client.set_terminated(self.id, status)

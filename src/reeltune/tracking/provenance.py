@@ -1,0 +1,64 @@
+"""What a run says about its origin: settings, code, base model, data and the flow run that made it."""
+
+import json
+import os
+from importlib.metadata import version
+
+from mlflow.entities import Dataset, DatasetInput, InputTag
+
+from reeltune.digests import digest
+from reeltune.stamps import STAGES, stamp
+from reeltune.tracking.runs import CONTENT, Run
+from reeltune.training.model_record import ModelRecord
+from reeltune.workspace import dvc, lineage
+from reeltune.workspace.git import git
+from reeltune.workspace.layout import Workspace
+
+# The flow sets these for its stages.
+FLOW_RUN_ID, FLOW_RUN_URL = "REELTUNE_FLOW_RUN_ID", "REELTUNE_FLOW_RUN_URL"
+
+
+def describe(run: Run, ws: Workspace, record: ModelRecord, last_done: str) -> None:
+    """Record the workspace as it stands after the stage `last_done`."""
+    run.log_settings()
+    latents = digest(sorted({example.key for example in ws.examples("train")}))
+    run.log_params({"data_digest": record.data_digest, "latent_digest": latents})
+    first_seen = {key: value for key, value in _origin(ws, record).items() if key not in run.tags}
+    run.set_tags(first_seen | _flow_link())
+    _log_inputs(run, ws)
+    if last_done == "decode" or CONTENT + lineage.ARTIFACT not in run.tags:
+        run.log_path(lineage.record(ws, last_done), lineage.ARTIFACT)
+
+
+def _origin(ws: Workspace, record: ModelRecord) -> dict[str, str]:
+    parts = record.base.components.values()
+    revisions = sorted({f"{part.location}@{part.revision}" for part in parts if part.revision})
+    tags = {
+        "mlflow.source.name": "reeltune",
+        "mlflow.source.git.commit": git(ws.root, "rev-parse", "HEAD", check=False),
+        "reeltune.version": version("reeltune"),
+        "reeltune.stamps": " ".join(f"{stage}={stamp(stage)}" for stage in STAGES),
+        "reeltune.base_digest": record.base.digest,
+        "reeltune.base_revision": ", ".join(revisions),
+    }
+    return {key: value for key, value in tags.items() if value}
+
+
+def _flow_link() -> dict[str, str]:
+    tags = {"prefect.flow_run_id": os.environ.get(FLOW_RUN_ID), "prefect.url": os.environ.get(FLOW_RUN_URL)}
+    return {key: value for key, value in tags.items() if value}
+
+
+def _log_inputs(run: Run, ws: Workspace) -> None:
+    """DVC's hashes as MLflow datasets, so that the UI can list the runs that used one."""
+    hashes = dvc.locked_hashes(ws.root)
+    folders = {"clips": ws.dataset, "latents": ws.latents}
+    paths = {name: folder.relative_to(ws.root).as_posix() for name, folder in folders.items()}
+    context = [InputTag("mlflow.data.context", "training")]
+    inputs = [
+        DatasetInput(Dataset(name, hashes[path], "local", json.dumps({"uri": path})), context)
+        for name, path in paths.items()
+        if path in hashes
+    ]
+    if inputs:
+        run.client.log_inputs(run.id, inputs)
