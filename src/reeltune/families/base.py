@@ -5,7 +5,7 @@ Nothing outside a family's folder knows its noising, target, sign, layout or nor
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,6 +71,13 @@ class Objective(nn.Module, ABC):
     def authors_levels(self, quantiles: Tensor, shape: Shape) -> Tensor:
         """Map uniform draws in (0, 1) to the noise levels that the model's authors train on."""
         return quantiles
+
+    def route(self, level: float, generator: torch.Generator) -> Hashable:
+        """Training samples of one bucket and equal routes call the same blocks in the same order.
+
+        A sharded model runs only such samples side by side. `generator` is a copy of the sample's own.
+        """
+        return None
 
     def stays_frozen(self, parameter: str) -> bool:
         """Whether full training leaves this parameter alone."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -11,6 +11,9 @@ from reeltune.config.model import Task
 from reeltune.config.section import Section, Shape
 from reeltune.errors import UserError, did_you_mean
 from reeltune.tables import Record
+
+if TYPE_CHECKING:
+    from reeltune.models.pin import PinnedModel
 
 
 class Geometry(Record):
@@ -68,6 +71,26 @@ class Listing:
         return self.read_json("model_index.json").get("_class_name") if has_index else None
 
 
+@dataclass(frozen=True)
+class Usage:
+    """How diffusers alone runs a trained model. The model card's snippet is written from it."""
+
+    pipeline: str  # the class's name
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # of its call, beyond prompt, size and image
+    float32: tuple[str, ...] = ()  # components that must not run in half precision
+    dtype: str = "bfloat16"  # of the others
+    slots: Mapping[str, str] = field(default_factory=dict)  # a network's component, where the names differ
+    config: Mapping[str, Any] = field(default_factory=dict)  # further arguments of `from_pretrained`
+
+
+TASK_INPUTS: Mapping[Task, Mapping[str, bool]] = {
+    "t2v": {},
+    "i2v": {"image": True},
+    "pose": {"control": True, "image": True},
+    "trajectory": {"control": True, "image": False},
+}
+
+
 class FamilySpec(ABC):
     name: str
     implementation: str  # "module:class" of its Family, imported only when tensors are needed
@@ -102,6 +125,18 @@ class FamilySpec(ABC):
 
     def check(self, task: Task, config: Callable[[str], dict[str, Any]]) -> None:  # noqa: B027
         """Raise UserError if the components, whose configs `config(name)` gives, cannot do the task."""
+
+    def inputs(self, task: Task) -> Mapping[str, bool]:
+        """What `generate` takes beside a prompt, by the fields of `Request`, and whether each is required."""
+        return TASK_INPUTS[task]
+
+    def usage(self, model: "PinnedModel", fps: float) -> Usage | None:
+        """None where no stock pipeline runs the model."""
+        return None
+
+    def comfyui_layer(self, layer: str) -> str | None:
+        """ComfyUI's name for a layer of the transformer; None where renaming is not enough."""
+        return None
 
     def parse_options(self, values: Mapping[str, Any]) -> Section:
         known = self.options.model_fields

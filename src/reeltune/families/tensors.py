@@ -46,6 +46,12 @@ def per_sample(values: Tensor, like: Tensor) -> Tensor:
     return values.to(like.device, non_blocking=True).view(-1, *[1] * (like.ndim - 1))
 
 
+def flow_noised(clean: Tensor, levels: Tensor, generators: Generators) -> tuple[Tensor, Tensor]:
+    """The point (1 − σ)·clean + σ·noise, and that noise."""
+    noise, sigma = normal(clean.shape[1:], generators, clean.device), per_sample(levels, clean)
+    return (1 - sigma) * clean + sigma * noise, noise
+
+
 def mean_squared_error(prediction: Tensor, target: Tensor) -> Tensor:
     """[B], in float32."""
     return (prediction.float() - target.float()).square().flatten(1).mean(1)

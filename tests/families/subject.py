@@ -1,0 +1,133 @@
+"""A conformance case, set up: its checkpoint, and a workspace with two encoded clips."""
+
+from contextlib import contextmanager
+from functools import cached_property
+from unittest import mock
+
+import numpy as np
+import torch
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+from PIL import Image
+
+from reeltune.data.balls import FPS
+from reeltune.data.frames import read_sample
+from reeltune.data.mp4 import write_mp4
+from reeltune.data.records import Sample
+from reeltune.families.base import Batch, Request, load_family
+from reeltune.tables import read_table
+from reeltune.training.loader import collate
+from reeltune.workspace.layout import Workspace
+from tests.support.workspaces import bare_workspace, run_here
+
+CPU = torch.device("cpu")
+# Long, so that they stand out from hundreds of padding tokens, and unequal, so that a batch is padded.
+CAPTIONS = (" ".join(["red left"] * 20), " ".join(["blue down slowly"] * 20))
+STEPS, GUIDANCE, SEED = 4, 3.0, 5
+
+
+def generators(*seeds):
+    return [torch.Generator().manual_seed(seed) for seed in seeds]
+
+
+def drifting_waves(shape, tint, velocity):
+    time, y, x = np.mgrid[: shape[0], : shape[1], : shape[2]]
+    waves = np.sin((x - velocity[0] * time) / 2.5) + np.sin((y - velocity[1] * time) / 2)
+    return (128 + 20 * waves[..., None] + tint).astype(np.uint8)
+
+
+def write_waves(folder, case, count):
+    """Clips that take turns at the two captions, each pair faster than the last."""
+    for number in range(count):
+        speed = 1 + number // 2 / 4
+        tint, velocity = [((80, -60, -80), (-speed, 0)), ((-80, -20, 80), (0, speed))][number % 2]
+        write_mp4(folder / f"{number}.mp4", drifting_waves(case.shape, tint, velocity), FPS)
+        (folder / f"{number}.txt").write_text(CAPTIONS[number % 2])
+    case.add_conditions(folder)
+    return folder
+
+
+@contextmanager
+def decoded_latents(vae):
+    """Collects the raw latents that reach a VAE's decoder. Image posteriors give their mode meanwhile."""
+    with (
+        mock.patch.object(vae, "decode", wraps=vae.decode) as decode,
+        mock.patch.object(DiagonalGaussianDistribution, "sample", lambda self, generator=None: self.mode()),
+    ):
+        latents = []
+        yield latents
+        latents.extend(call.args[0] for call in decode.call_args_list)
+
+
+class Subject:
+    def __init__(self, case, folder):
+        self.case = case
+        self.checkpoint = folder / "checkpoint"
+        case.save(self.checkpoint)
+        self.ws = self.new_workspace(folder)
+        run_here(self.ws.root, until="embeddings")
+        self.family = load_family(self.ws.model_files(), self.ws.settings.latents, CPU)
+        self.samples = sorted(read_table(self.ws.samples, Sample), key=lambda sample: sample.video.path)
+        self.pixels = [read_sample(self.ws.dataset, sample) for sample in self.samples]
+
+    def new_workspace(self, folder, clips=2):
+        source = write_waves(folder / "clips", self.case, clips)
+        own = {"model.task": self.case.task, "data.buckets": [list(self.case.shape)], "data.val_fraction": 0}
+        root = bare_workspace(folder / "workspace", source, self.checkpoint, own | dict(self.case.settings))
+        return Workspace(root)
+
+    @cached_property
+    def entries(self):
+        """The two clips, encoded afresh."""
+        return [self.family.encode_video(pixels) for pixels in self.pixels]
+
+    def batch(self, clips=(0,), texts=None):
+        videos = [self.entries[clip] for clip in clips]
+        captions = [self.family.encode_text(text) for text in texts or [CAPTIONS[clip] for clip in clips]]
+        return Batch(collate(videos, CPU), collate(captions, CPU), self.case.shape, FPS)
+
+    def objective(self, dtype=torch.float32):
+        return self.family.objective(dtype).eval()
+
+    def request(self, clip=0, steps=STEPS, guidance=GUIDANCE, pixels=None):
+        pixels, task = pixels or self.pixels[clip], self.case.task
+        image = pixels.video[:1] if pixels.image is None else pixels.image
+        control = pixels.video if pixels.control is None else pixels.control
+        return Request(
+            text=self.family.encode_text(CAPTIONS[clip]),
+            negative=self.family.encode_text(""),
+            shape=pixels.video.shape[:3],
+            fps=FPS,
+            steps=steps,
+            guidance=guidance,
+            seed=SEED,
+            image=None if task == "t2v" else image,
+            control=None if task in ("t2v", "i2v") else control,
+            tracks=pixels.tracks,
+        )
+
+    def generate(self, objective, request):
+        """Our own sampling: the raw latent that it arrives at, and its frames."""
+        with decoded_latents(self.family.vae) as latents:
+            frames = self.family.generate(objective, request)
+        return latents[-1], frames
+
+    def stock(self):
+        pipeline = self.case.stock(self.checkpoint)
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+    def run_stock(self, pipeline):
+        """The same for a stock pipeline, which gets the first clip's caption as text."""
+        arguments = dict(zip(("num_frames", "height", "width"), self.case.shape, strict=True))
+        if "ImageToVideo" in type(pipeline).__name__:
+            arguments["image"] = Image.fromarray(self.pixels[0].video[0])
+        with decoded_latents(pipeline.vae) as latents:
+            video = pipeline(
+                prompt=CAPTIONS[0],
+                num_inference_steps=STEPS,
+                guidance_scale=GUIDANCE,
+                generator=torch.Generator().manual_seed(SEED),
+                output_type="np",
+                **arguments | dict(self.case.stock_arguments),
+            ).frames[0]
+        return latents[-1], np.rint(video * 255).astype(np.uint8)

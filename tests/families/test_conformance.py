@@ -1,0 +1,203 @@
+"""What must hold for every family and task. docs/adding-a-family.md says how to add a case."""
+
+import dataclasses
+import json
+import re
+
+import pytest
+import torch
+from torch.fx.experimental import _config as meta_kernels
+
+from reeltune.data.balls import FPS
+from reeltune.families import presets
+from reeltune.families.base import Batch
+from reeltune.families.tensors import posterior
+from reeltune.store.keys import latent_keys
+from reeltune.training.export import export, load_trained
+from reeltune.training.loader import Loader, collate
+from reeltune.training.model_record import ModelRecord
+from reeltune.training.precision import autocast
+from reeltune.training.trainable import trainable_objective, trainable_weights
+from tests.families.cases import all_cases
+from tests.families.oracle import Oracle, assert_same_inputs, oracle_errors, pixel_error
+from tests.families.subject import CAPTIONS, CPU, generators
+from tests.support.workspaces import run_here
+
+RELEASED = {f"{case.name}-{size.preset}": size for case in all_cases() for size in case.released}
+LEVELS = torch.tensor([0.3, 0.95])
+OVERFITTING = {
+    "train.steps": 100,
+    "train.lr": 0.01,
+    "train.schedule": "cosine",
+    "train.caption_dropout": 0,
+    "train.noise_shift": 8,  # near pure noise only the prompt tells the clips apart
+}
+
+
+def cases_with(check):
+    names = [case.name for case in all_cases() if case.has(check)]
+    return pytest.mark.parametrize("subject", names, indirect=True)
+
+
+@cases_with("oracle")
+def test_our_targets_lead_the_stock_pipeline_to_the_clip(subject):
+    errors = oracle_errors(subject, subject.objective())
+    assert max(errors["latent"], errors["noise"]) < subject.case.tolerance, errors
+    assert errors["pixels"] <= 2
+
+
+@cases_with("oracle")
+def test_our_targets_lead_our_own_sampling_to_the_clip(subject):
+    objective = subject.objective()
+    with Oracle(subject.objective(), subject.batch()).standing_in(objective):
+        _, frames = subject.generate(objective, subject.request())
+    assert pixel_error(frames, subject.family.decode_video(subject.entries[0])["video"]) <= 2
+
+
+@cases_with("inputs")
+def test_training_gives_the_transformer_what_the_stock_pipeline_does(subject):
+    assert_same_inputs(subject)
+
+
+@cases_with("cache")
+@torch.no_grad()
+def test_the_loss_from_the_cache_is_that_of_encoding_afresh(subject):
+    ws, objective = subject.ws, subject.objective()
+    key_of, examples = latent_keys(ws.model, ws.settings.latents), {row.key: row for row in ws.examples()}
+    cached = Loader.of(ws).load([examples[key_of(sample)] for sample in subject.samples], CAPTIONS, CPU)
+
+    together = objective(cached, LEVELS, generators(0, 1))
+    for clip in (0, 1):  # one by one, so that batching and padding are shown to change nothing
+        alone = objective(subject.batch([clip]), LEVELS[clip : clip + 1], generators(clip))
+        torch.testing.assert_close(together.total[clip], alone.total[0])
+        for part, losses in together.parts.items():
+            torch.testing.assert_close(losses[clip], alone.parts[part][0])
+
+    state = torch.get_rng_state()
+    losses = [objective.train()(b, LEVELS, generators(0, 1)).total for b in (cached, subject.batch([0, 1]))]
+    torch.testing.assert_close(*losses)
+    assert torch.equal(state, torch.get_rng_state()), "randomness must come from the samples' generators"
+
+
+@cases_with("stills")
+def test_a_still_image_trains_decodes_and_is_generated(subject):
+    family, clip, objective = subject.family, subject.pixels[0], subject.objective()
+    control = None if clip.control is None else clip.control[:1]
+    still = dataclasses.replace(clip, video=clip.video[:1], control=control, tracks=None)
+    entry = family.encode_video(still)
+    batch = Batch(collate([entry], CPU), subject.batch().text, still.video.shape[:3], FPS)
+    assert objective.train()(batch, LEVELS[:1], generators(0)).total.isfinite().all()
+    assert family.decode_video(entry)["video"].shape == still.video.shape
+    assert (
+        family.generate(objective.eval(), subject.request(steps=2, pixels=still)).shape == still.video.shape
+    )
+
+
+@cases_with("bf16")
+def test_frozen_weights_in_bf16_train_and_generate(subject):
+    batch, recipe = subject.batch([0, 1]), subject.ws.settings.train.model_copy(update={"mode": "lora"})
+    exact = subject.objective()(batch, LEVELS, generators(0, 1)).total
+    objective = trainable_objective(subject.family, recipe, torch.bfloat16, seed=0).eval()
+    with autocast(CPU, torch.bfloat16):
+        losses = objective(batch, LEVELS, generators(0, 1)).total
+    torch.testing.assert_close(losses, exact, rtol=0.02, atol=0)
+    losses.sum().backward()
+    gradients = [weight.grad for weight in trainable_weights(objective).values() if weight.grad is not None]
+    assert 0 < torch.nn.utils.get_total_norm(gradients) < torch.inf
+    assert subject.family.generate(objective, subject.request(steps=2)).shape == (*subject.case.shape, 3)
+
+
+@cases_with("export")
+@pytest.mark.parametrize("mode", ["lora", "full"])
+def test_the_stock_pipeline_reloads_an_export(subject, mode, tmp_path):
+    record = ModelRecord.of(subject.ws)
+    record = record.model_copy(update={"train": record.train.model_copy(update={"mode": mode})})
+    objective = trainable_objective(subject.family, record.train, torch.float32, seed=0).eval()
+    optimiser = torch.optim.Adam(trainable_weights(objective).values(), lr=0.02)
+    objective(subject.batch([0, 1]), LEVELS, generators(0, 1)).total.sum().backward()
+    optimiser.step()
+    export(objective, trainable_weights(objective), record, folder := tmp_path / "model")
+
+    pipeline = subject.stock()
+    base, _ = subject.run_stock(pipeline)
+    for name in objective.networks:
+        if mode == "full":
+            setattr(pipeline, name, type(getattr(pipeline, name)).from_pretrained(folder / name))
+        elif name == "transformer":
+            pipeline.load_lora_weights(folder, weight_name="pytorch_lora_weights.safetensors")
+        else:
+            into = {"weight_name": f"{name}_lora_weights.safetensors", f"load_into_{name}": True}
+            pipeline.load_lora_weights(folder, adapter_name=name, **into)
+    reloaded, _ = subject.run_stock(pipeline)
+    trained, _ = subject.generate(objective, subject.request())
+    torch.testing.assert_close(reloaded, trained, rtol=1e-3, atol=1e-3)
+    assert (reloaded - base).abs().max() > 0.02
+
+
+@pytest.fixture
+def shared_mlflow(tmp_path, tmp_path_factory, monkeypatch):
+    """One database for all: making one takes longer than these trainings."""
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path_factory.getbasetemp()}/conformance.db")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.slow
+@cases_with("overfitting")
+def test_full_training_on_two_clips_samples_each_from_its_prompt(subject, tmp_path, shared_mlflow):
+    ws = subject.new_workspace(tmp_path)
+    settings = {"train.mode": "full", "train.log_every": 50, **OVERFITTING, **subject.case.overfitting}
+    run_here(ws.root, settings, until="decode")
+    objective = load_trained(subject.family, ws.trained_model, torch.float32)
+    clips = [posterior(entry["moments"][None]).flatten() for entry in subject.entries]
+    for clip in (0, 1):
+        sampled, _ = subject.generate(objective, subject.request(clip, steps=8, guidance=1))
+        own, other = clips[clip], clips[1 - clip]
+        # 0 at the other clip and 1 at its own. Both start from one noise, so chance cannot pass both.
+        progress = (sampled.flatten() - other) @ (own - other) / (own - other).square().sum()
+        assert progress > 0.7
+
+
+@pytest.mark.slow
+@cases_with("lora")
+def test_a_lora_goes_through_the_pipeline(subject, tmp_path, shared_mlflow):
+    ws = subject.new_workspace(tmp_path, clips=6)
+    settings = {"train.mode": "lora", "train.batch_size": 1, "data.val_fraction": 0.5}
+    run_here(ws.root, settings, until="decode")
+    metrics = json.loads(ws.metrics.read_text())
+    assert 0 < metrics["val_loss"] != metrics["base_val_loss"]
+    assert list(ws.videos.glob("00-*.mp4"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RELEASED)
+@meta_kernels.patch(meta_nonzero_assume_all_nonzero=True)
+@torch.no_grad()
+def test_a_preset_runs_at_its_released_size(name):
+    released = RELEASED[name]
+    spec, preset = presets()[released.preset]
+    with torch.device("meta"):
+        objective = released.objective()
+
+    def empty(shapes):
+        return {
+            key: torch.empty(1, *shape, device="meta", dtype=torch.bool if key == "mask" else None)
+            for key, shape in shapes.items()
+        }
+
+    shape = tuple({**spec.defaults, **preset.defaults}["data.buckets"][0])
+    preset.geometry.check(shape, "data.buckets")
+    size = preset.geometry.latent_size(shape)
+    video = empty({"moments": (2 * preset.geometry.channels, *size), **released.conditions(*size)})
+    batch = Batch(video, empty(released.text), shape, preset.geometry.fps)
+    assert objective(batch, LEVELS[1:], generators(0)).total.shape == (1,)
+
+    targets = {
+        f"{network}.{layer}"
+        for network in objective.networks
+        for layer, _ in objective.get_submodule(network).named_modules()
+        if re.fullmatch(objective.lora_targets, layer)
+    }
+    assert targets == released.lora_layers
+    if released.billions:
+        count = sum(weight.numel() for weight in objective.parameters())
+        assert count / 1e9 == pytest.approx(released.billions, rel=0.03)
