@@ -49,6 +49,9 @@ def read_params(path: Path) -> dict[str, Any]:
     document = load_yaml(path) or {}
     if not isinstance(document, dict):
         raise UserError(f"{path} must hold `key: value` lines. docs/configuration.md shows the form.")
+    for key in document.keys() & {key for key in FIELDS if "." in key}:  # DVC would not see it change
+        section, name = key.split(".")
+        raise UserError(f"{path}: write {key} as `{name}:`, indented under {section}.")
     check_format(document.get("format", FORMAT), FORMAT, path)
     return flatten(document)
 

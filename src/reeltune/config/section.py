@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidatorFunctionWrapHandler, field_validator
 
 Shape = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], "frames × height × width"]
 
@@ -11,6 +11,14 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, validate_default=True
     )
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _refuse_truth_as_number(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        result = validate(value)
+        if isinstance(value, bool) and not isinstance(result, bool) and isinstance(result, int | float):
+            raise ValueError("It takes a number")
+        return result
 
     def decisive(self) -> dict[str, Any]:
         """The values that change results. Defaults are left out, so that a new setting changes no key."""

@@ -1,0 +1,152 @@
+"""`reeltune run` and `dvc repro` as processes, on one graph."""
+
+import json
+import os
+import shutil
+import sqlite3
+
+import pytest
+from mlflow import MlflowClient
+
+from reeltune import stamps
+from reeltune.digests import file_sha256
+from reeltune.workspace import dvc
+from tests.support.workspaces import command, real_workspace, write_clips
+
+WEIGHTS = "outputs/model/pytorch_lora_weights.safetensors"
+
+
+def run(root, *arguments):
+    return json.loads(command(root, "reeltune", "run", "--json", *arguments).stdout)
+
+
+def ran(outcome):
+    return {name for name, stage in outcome["stages"].items() if stage["status"] == "ran"}
+
+
+def contents(folder):
+    return {path.relative_to(folder): file_sha256(path) for path in folder.rglob("*") if path.is_file()}
+
+
+def client(root):
+    return MlflowClient(f"sqlite:///{root}/mlflow.db")
+
+
+def runs(root):
+    return client(root).search_runs([client(root).get_experiment_by_name("reeltune").experiment_id])
+
+
+def loss_curves(root, run):
+    names = [name for name in run.data.metrics if "loss" in name or name.startswith("val/")]
+    history = {name: client(root).get_metric_history(run.info.run_id, name) for name in names}
+    return {name: sorted((point.step, point.value) for point in points) for name, points in history.items()}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return write_clips(tmp_path_factory.mktemp("source") / "my clips")
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory, source, tiny_ltx):
+    before = contents(source)
+    root = real_workspace(tmp_path_factory.mktemp("flow") / "a workspace", source, tiny_ltx)
+    outcome = run(root)
+    assert contents(source) == before
+    return root, outcome
+
+
+@pytest.fixture
+def finished(first_run, tmp_path):
+    """A copy of the workspace after its first run."""
+    return shutil.copytree(first_run[0], tmp_path / "copy", symlinks=True)
+
+
+def test_the_flow_runs_every_stage_and_leaves_dvc_clean(first_run):
+    root, outcome = first_run
+    assert ran(outcome) == set(stamps.STAGES)
+    assert (outcome["stages"]["latents"]["computed"], outcome["stages"]["latents"]["reused"]) == (6, 0)
+    assert [run.info.run_id for run in runs(root)] == [outcome["run_id"]]
+    assert dvc.status(root) == {}
+
+
+def test_prefect_holds_the_stages_logs_and_a_summary(first_run):
+    with sqlite3.connect(f"{os.environ['PREFECT_HOME']}/prefect.db") as database:
+        assert database.execute("SELECT 1 FROM log WHERE message LIKE 'latents: 6 encoded%'").fetchall()
+        summaries = database.execute("SELECT data FROM artifact WHERE type = 'markdown'").fetchall()
+    assert any(first_run[1]["run_id"] in summary and "| train | ran |" in summary for (summary,) in summaries)
+
+
+def test_a_rerun_finds_nothing_to_do_without_heavy_imports(first_run):
+    root, outcome = first_run
+    result = command(root, "reeltune", "run", "--json", PYTHONPROFILEIMPORTTIME="1")
+    again = json.loads(result.stdout)
+    assert (ran(again), again["run_id"]) == (set(), outcome["run_id"])
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "pydantic" in imported
+    assert not imported & {"torch", "prefect", "mlflow"}
+
+
+def test_dvc_shows_metrics_and_plots(finished):
+    shown = json.loads(command(finished, "dvc", "metrics", "show", "--json").stdout)
+    assert shown[""]["data"]["outputs/metrics.json"]["data"]["val_loss"] > 0
+    plots = json.loads(command(finished, "dvc", "plots", "show", "--json").stdout)
+    assert not plots.get("errors")
+    for title in ("Training loss", "Validation loss by noise level"):
+        assert len(plots["data"][title][0]["content"]["data"]["values"]) >= 2
+
+
+def test_plain_dvc_notices_an_upgrade(finished, tmp_path):
+    installed = shutil.copytree(stamps.FOLDER, tmp_path / "installed")
+    command(finished, "dvc", "remote", "modify", "--local", "reeltune-code", "url", installed)
+    assert dvc.status(finished) == {}
+    (installed / "train").write_text("1000\n")
+    assert set(dvc.status(finished)) == {"train"}
+
+
+def test_a_clone_without_local_config_is_clean(finished):
+    (finished / ".dvc/config.local").unlink()
+    assert dvc.status(finished) == {}
+
+
+@pytest.mark.slow
+def test_dvc_repro_gives_the_same_bytes_and_metrics(first_run, tmp_path, source, tiny_ltx):
+    by_flow, by_dvc = first_run[0], real_workspace(tmp_path / "dvc", source, tiny_ltx)
+    command(by_dvc, "dvc", "repro")
+    assert dvc.status(by_dvc) == {}
+    for folder in ("outputs", "cache"):
+        assert contents(by_dvc / folder) == contents(by_flow / folder)
+    curves = loss_curves(by_dvc, *runs(by_dvc))
+    assert len(curves["train_loss"]) == 2
+    assert curves == loss_curves(by_flow, *runs(by_flow))
+
+
+@pytest.mark.slow
+def test_a_renamed_clip_and_a_new_prompt_do_not_retrain(finished, source, tmp_path):
+    renamed = shutil.copytree(source, tmp_path / "renamed")
+    for suffix in (".mp4", ".txt"):
+        (renamed / f"red-down{suffix}").rename(renamed / f"a{suffix}")
+    outcome = run(finished, "-S", f"data.source={renamed}", "-S", "decode.prompts=[a ball moves slowly]")
+    assert {"ingest", "decode"} <= ran(outcome)
+    assert not ran(outcome) & {"train", "validate"}
+    assert (outcome["stages"]["latents"]["computed"], outcome["stages"]["embeddings"]["computed"]) == (0, 1)
+
+
+@pytest.mark.slow
+def test_an_experiment_and_the_way_back(finished):
+    weights, curves = (finished / WEIGHTS).read_bytes(), loss_curves(finished, *runs(finished))
+    said = command(finished, "dvc", "exp", "run", "-S", "train.lr=0.02").stdout
+    assert "Running stage 'train'" in said
+    assert "Running stage 'latents'" not in said
+    assert (finished / WEIGHTS).read_bytes() != weights
+    assert len(runs(finished)) == 2
+
+    (finished / "mlflow.db").unlink()  # so that the whole record has to come from restored outputs
+    outcome = run(finished, "-S", "train.lr=0.01")
+    assert ran(outcome) == {"publish"}
+    assert (finished / WEIGHTS).read_bytes() == weights
+    (record,) = runs(finished)
+    assert (record.info.status, record.data.params["train.lr"]) == ("FINISHED", "0.01")
+    assert loss_curves(finished, record) == curves
+    assert {"model", "videos"} <= {item.path for item in client(finished).list_artifacts(record.info.run_id)}
+    assert dvc.status(finished) == {}

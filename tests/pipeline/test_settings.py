@@ -1,0 +1,78 @@
+import pytest
+
+from reeltune import UserError
+from reeltune.config.params import parse_overrides, read_params, write_params
+from reeltune.config.resolve import resolve
+from reeltune.config.settings import FIELDS, parse
+from reeltune.environment import TELEMETRY_OFF, switch_telemetry_off
+
+
+def read(tmp_path, text):
+    (path := tmp_path / "params.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return resolve(read_params(path), {}, tmp_path)
+
+
+def test_values_are_read_as_dvc_reads_them(tmp_path):
+    settings = read(tmp_path, "\ufefftrain:\r\n  lr: 1e-4\r\nlatents:\r\n  tiling: off\r\n")
+    assert (settings.train.lr, settings.latents.tiling) == (0.0001, "off")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train:\n  stepz: 3", "train.stepz is not a setting. Did you mean train.steps?"),
+        ("trian:\n  steps: 3", "Did you mean train?"),
+        ("train: 3", "train is a section"),
+        ("train.lr: 3", "indented under train"),
+        ("train:\n\tlr: 3", "line 2"),
+        ("seed: 1\nseed: 2", "duplicate key"),
+        ("train:\n  lr: .nan", "train.lr cannot be nan"),
+        ("train:\n  steps: true", "train.steps cannot be True"),
+        ("format: 99", "Upgrade reeltune"),
+        ("seed: 1".encode("utf-16"), "Save it as UTF-8"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, text, message):
+    with pytest.raises(UserError) as refusal:
+        read(tmp_path, text)
+    assert message in str(refusal.value)
+
+
+def test_every_setting_is_written_with_its_comment_and_read_back(tmp_path):
+    settings = resolve({}, {"decode.prompts": ["no", "a: b # c", "1e3", "${x}"]}, tmp_path)
+    write_params(path := tmp_path / "params.yaml", settings.flat())
+    assert parse(read_params(path), "params.yaml") == settings
+    assert all(field.description in path.read_text() for field in FIELDS.values())
+
+
+def test_an_edit_keeps_the_users_comments(tmp_path):
+    (path := tmp_path / "params.yaml").write_text("train:\n  lr: 0.1  # diverges above this\n")
+    write_params(path, {"train.lr": 0.05})
+    assert path.read_text() == "train:\n  lr: 0.05 # diverges above this\n"
+
+
+def test_a_text_override_stays_text():
+    assert parse_overrides(["decode.negative_prompt=blurry: [bad] # x", "train.lr=1e-4"]) == {
+        "decode.negative_prompt": "blurry: [bad] # x",
+        "train.lr": 0.0001,
+    }
+
+
+def test_defaults_follow_a_change_of_model_but_choices_stay(tmp_path):
+    stored = resolve({}, {"train.steps": 77}, tmp_path).flat()
+    changed = resolve(stored, {"model.name": "ltx-2b"}, tmp_path)
+    assert (changed.train.mode, changed.data.fps, changed.train.steps) == ("lora", 25, 77)
+
+
+def test_only_settings_that_change_results_are_decisive():
+    assert parse({"train.log_every": 3, "train.lr": 0.5}, "").train.decisive() == {"lr": 0.5}
+
+
+def test_telemetry_is_off_unless_the_user_turns_it_on(monkeypatch):
+    environment = {"MLFLOW_DISABLE_TELEMETRY": "false"}
+    monkeypatch.setattr("os.environ", environment)
+    switch_telemetry_off()
+    assert environment == TELEMETRY_OFF | {"MLFLOW_DISABLE_TELEMETRY": "false"}
+    monkeypatch.setattr("os.environ", environment := {"DO_NOT_TRACK": "false"})
+    switch_telemetry_off()
+    assert environment == {"DO_NOT_TRACK": "false"}
