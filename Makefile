@@ -25,6 +25,9 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m slow -n 2 --dist loadfile
+	@# torchao slows every import of diffusers, so it is kept out of the environment.
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/8bit torchao==0.18.0
+	PYTHONPATH=.venv/8bit $(BIN)/pytest tests/training -k 8bit
 
 bench: install
 	@$(BIN)/python -m benchmarks $(ONLY)

@@ -92,7 +92,7 @@ def test_dvc_shows_metrics_and_plots(finished):
     assert shown[""]["data"]["outputs/metrics.json"]["data"]["val_loss"] > 0
     plots = json.loads(command(finished, "dvc", "plots", "show", "--json").stdout)
     assert not plots.get("errors")
-    for title in ("Training loss", "Validation loss by noise level"):
+    for title in ("Training loss", "Validation loss", "Validation loss by noise level"):
         assert len(plots["data"][title][0]["content"]["data"]["values"]) >= 2
 
 

@@ -5,6 +5,7 @@ from reeltune.config.params import parse_overrides, read_params, write_params
 from reeltune.config.resolve import resolve
 from reeltune.config.settings import FIELDS, parse
 from reeltune.environment import TELEMETRY_OFF, switch_telemetry_off
+from reeltune.families import presets
 
 
 def read(tmp_path, text):
@@ -76,3 +77,11 @@ def test_telemetry_is_off_unless_the_user_turns_it_on(monkeypatch):
     monkeypatch.setattr("os.environ", environment := {"DO_NOT_TRACK": "false"})
     switch_telemetry_off()
     assert environment == {"DO_NOT_TRACK": "false"}
+
+
+def test_one_option_is_added_to_the_presets_own(tmp_path, monkeypatch):
+    monkeypatch.setitem(presets()["ltx-2b"][1].defaults, "model.options", {"variant": "large"})
+    stored = resolve({}, {}, tmp_path).flat()
+    for start in ({}, stored):
+        settings = resolve(start, {"model.name": "ltx-2b", "model.options.other": 1}, tmp_path)
+        assert settings.model.options == {"variant": "large", "other": 1}

@@ -17,8 +17,8 @@ def resolve(
     When the overrides name another model, values that still equal the old model's defaults follow it.
     """
     before = parse(stored, origin)
-    values, chosen = dict(stored), _expand(overrides, before)
-    model = parse(values | chosen, "-S").model
+    values = dict(stored)
+    model = parse(_overridden(values, overrides), "-S").model
     if stored and model.name != before.model.name:
         try:
             outgoing = parse(describe(before.model, root).defaults, "defaults").flat()
@@ -26,20 +26,25 @@ def resolve(
             outgoing = {}
         current = before.flat()
         values = {k: v for k, v in values.items() if k not in outgoing or current[k] != outgoing[k]}
-    values |= chosen
     if FIELDS.keys() - values.keys():
-        values = describe(model, root).defaults | values
-    return parse(values, origin)
+        values = _over_defaults(describe(model, root).defaults, values)
+    return parse(_overridden(values, overrides), origin)
 
 
-def _expand(overrides: Mapping[str, Any], before: Settings) -> dict[str, Any]:
-    """Turn `model.options.x=1` into the whole new value of `model.options`."""
-    current, expanded = before.flat(), dict[str, Any]()
+def _over_defaults(defaults: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A preset's options may say which checkpoint it is, so the user's options add to them."""
+    options = {**defaults.get("model.options", {}), **values.get("model.options", {})}
+    return {**defaults, **values, "model.options": options}
+
+
+def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A key such as `model.options.x` changes one item of a mapping; null takes the item out."""
+    result = dict(values)
     for key, value in overrides.items():
         parent, _, name = key.rpartition(".")
-        if isinstance(current.get(parent), dict):
-            merged = {**expanded.get(parent, current[parent]), name: value}
-            expanded[parent] = {k: v for k, v in merged.items() if k != name or v is not None}
+        if parent in FIELDS and isinstance(FIELDS[parent].default, dict):
+            merged = {**result.get(parent, {}), name: value}
+            result[parent] = {k: v for k, v in merged.items() if k != name or v is not None}
         else:
-            expanded[key] = value
-    return expanded
+            result[key] = value
+    return result

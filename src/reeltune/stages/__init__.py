@@ -34,7 +34,8 @@ def run_stage(ws: Workspace, stage: str) -> StageReport:
 @contextmanager
 def _logged_to(path: Path) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with closing(logging.FileHandler(path, "w", encoding="utf-8", errors="backslashreplace")) as handler:
+    path.write_bytes(b"")  # then opened to append, as the ranks' processes do
+    with closing(logging.FileHandler(path, "a", encoding="utf-8", errors="backslashreplace")) as handler:
         log.addHandler(handler)
         try:
             yield

@@ -1,20 +1,21 @@
 """The picture of validation losses by stage and autoregressive position."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from reeltune.training.scores import Cell
+from reeltune.training.scores import Row
 
 MOST_LABELLED_POSITIONS = 16
 
 
-def draw_heat_map(cells: Sequence[Cell], path: Path) -> None:
-    losses = {(cell["stage"], cell["position"]): cell["loss"] for cell in cells}
-    stages, positions = (range(int(max(place)) + 1) for place in zip(*losses, strict=True))
-    grid = [[losses.get((stage, position), float("nan")) for position in positions] for stage in stages]
+def draw_heat_map(rows: Sequence[Row], path: Path) -> None:
+    """`rows` come from `scores.by_position`."""
+    stages, positions = range(len(rows[0]) - 1), range(len(rows))
+    grid = [[row[f"stage_{stage}"] for row in rows] for stage in stages]
 
     figure = Figure(
         figsize=(2.5 + 0.6 * min(len(positions), 20), 1.4 + 0.6 * len(stages)), layout="constrained"
@@ -25,7 +26,8 @@ def draw_heat_map(cells: Sequence[Cell], path: Path) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(MOST_LABELLED_POSITIONS, integer=True, min_n_ticks=1))
     figure.colorbar(image)
     if len(positions) <= MOST_LABELLED_POSITIONS:
-        for (stage, position), loss in losses.items():
+        for stage, position in itertools.product(stages, positions):
+            loss = grid[stage][position]
             colour = "black" if image.norm(loss) > 0.6 else "white"
             axes.text(position, stage, f"{loss:.3f}", color=colour, ha="center", va="center", fontsize=8)
     figure.savefig(path, dpi=120, metadata={"Software": None})

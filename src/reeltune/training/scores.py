@@ -9,7 +9,7 @@ from reeltune.config.validate import ValidateSettings
 from reeltune.data.records import Example
 from reeltune.tables import Record
 
-Cell = dict[str, float]  # a row of a plot
+Row = dict[str, float]  # of a plot
 
 
 class Score(Record):
@@ -50,13 +50,19 @@ def _level_name(level: float) -> str:
     return f"val/level_{level:.4g}"
 
 
-def by_level(metrics: Mapping[str, float], settings: ValidateSettings) -> list[Cell]:
+def by_level(metrics: Mapping[str, float], settings: ValidateSettings) -> list[Row]:
     names = {level: _level_name(level) for level in level_grid(settings)}
     return [{"level": level, "loss": metrics[name]} for level, name in names.items() if name in metrics]
 
 
-def by_stage_and_position(metrics: Mapping[str, float]) -> list[Cell]:
-    """The parts that an objective names `stage_K/position_P`."""
-    matches = filter(None, (re.fullmatch(r"val/stage_(\d+)/position_(\d+)", name) for name in metrics))
-    cells = sorted((int(match[1]), int(match[2]), metrics[match[0]]) for match in matches)
-    return [{"stage": stage, "position": position, "loss": loss} for stage, position, loss in cells]
+def by_position(metrics: Mapping[str, float]) -> list[Row]:
+    """The parts that an objective names `stage_K/position_P`: a row per position, a column per stage."""
+    rows: dict[int, Row] = defaultdict(dict)
+    for name, loss in sorted(metrics.items()):
+        if match := re.fullmatch(r"val/(stage_\d+)/position_(\d+)", name):
+            rows[int(match[2])][match[1]] = loss
+    return [{"position": position, **rows[position]} for position in sorted(rows)]
+
+
+def curve(history: Iterable[Row], name: str) -> list[Row]:
+    return [{"step": row["step"], name: row[name]} for row in history if name in row]

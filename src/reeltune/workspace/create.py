@@ -48,7 +48,7 @@ def create(directory: Path, data: Path, overrides: Mapping[str, Any]) -> Workspa
 
 def anchored(key: str, value: Any, root: Path) -> Any:
     """A path typed relative to the current folder, as `params.yaml` must hold it."""
-    is_path = key in ("model.name", "data.source") or key.startswith("model.components.")
+    is_path = key in ("model.name", "data.source", "train.init_from") or key.startswith("model.components.")
     if not is_path or not isinstance(value, str) or value in presets():
         return value
     path = Path(value).expanduser()

@@ -6,6 +6,7 @@ from typing import Any
 from reeltune.config.data import BucketSettings, IngestSettings
 from reeltune.config.params import load_yaml, save_yaml
 from reeltune.config.section import Section
+from reeltune.models.sources import local_path
 from reeltune.workspace.code_stamps import REMOTE
 from reeltune.workspace.layout import Workspace
 
@@ -18,7 +19,11 @@ def _data_keys(section: type[Section]) -> list[str]:
 
 def stages(ws: Workspace) -> dict[str, dict[str, Any]]:
     def name(path: Path) -> str:
-        return path.relative_to(ws.root).as_posix().replace("${", r"\${")
+        return (
+            (path.relative_to(ws.root) if path.is_relative_to(ws.root) else path)
+            .as_posix()
+            .replace("${", r"\${")
+        )
 
     def stage(
         title: str, params: list[str], deps: list[Path], outs: list[Any], **more: Any
@@ -32,6 +37,8 @@ def stages(ws: Workspace) -> dict[str, dict[str, Any]]:
         return {title: {key: value for key, value in (fields | more).items() if value}}
 
     encoded = [ws.model_lock, ws.manifest, ws.latents]
+    earlier = ws.settings.train.init_from
+    starting_point = [local_path(earlier, ws.root)] if earlier else []
     return {
         **stage("ingest", _data_keys(IngestSettings), [ws.dataset], [ws.clips]),
         # The lock persists so that a hub model keeps its revision until the user asks for another.
@@ -51,13 +58,13 @@ def stages(ws: Workspace) -> dict[str, dict[str, Any]]:
         **stage(
             "train",
             ["seed", "data.fps", "train", "validate"],
-            [*encoded, ws.captions],
+            [*encoded, ws.captions, *starting_point],
             [ws.trained_model, ws.history],
         ),
         **stage(
             "validate",
             ["data.fps", "validate"],
-            [*encoded, ws.captions, ws.trained_model],
+            [*encoded, ws.captions, ws.trained_model, ws.history],
             [ws.validation],
             metrics=[{name(ws.metrics): dict(IN_GIT)}],
         ),
@@ -78,11 +85,15 @@ def stages(ws: Workspace) -> dict[str, dict[str, Any]]:
 
 
 def plots(ws: Workspace) -> list[Any]:
-    history, levels = (p.relative_to(ws.root).as_posix() for p in (ws.history, ws.validation / "levels.json"))
-    return [
-        {"Training loss": {"x": "step", "y": {history: "train_loss"}}},
-        {"Validation loss by noise level": {"x": "level", "y": {levels: "loss"}}},
-    ]
+    folder = ws.validation.relative_to(ws.root).as_posix()
+    charts = {
+        "Training loss": ("train_curve", "step", "train_loss"),
+        "Validation loss": ("val_curve", "step", "val_loss"),
+        "Validation loss by noise level": ("levels", "level", "loss"),
+        # Empty, and so not drawn, for a model that has no pyramid.
+        "Validation loss by stage and position": ("positions", "position", ["stage_0", "stage_1", "stage_2"]),
+    }
+    return [{title: {"x": x, "y": {f"{folder}/{file}.json": y}}} for title, (file, x, y) in charts.items()]
 
 
 def write_graph(ws: Workspace) -> None:
