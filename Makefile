@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo lint test test-slow bench
+.PHONY: install demo lint test test-slow test-servers bench
 
 install: .venv/installed
 
@@ -24,10 +24,13 @@ test: install
 	$(BIN)/pytest -m 'not slow' -n 2 --dist loadfile
 
 test-slow: install
-	$(BIN)/pytest -m slow -n 2 --dist loadfile
+	$(BIN)/pytest -m 'slow and not servers' -n 2 --dist loadfile
 	@# torchao slows every import of diffusers, so it is kept out of the environment.
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/8bit torchao==0.18.0
 	PYTHONPATH=.venv/8bit $(BIN)/pytest tests/training -k 8bit
+
+test-servers: install
+	infra/check.sh
 
 bench: install
 	@$(BIN)/python -m benchmarks $(ONLY)

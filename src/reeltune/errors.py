@@ -13,6 +13,10 @@ class UserError(Exception):
     """Something the user can mend. The message names the file or key, the cause and the remedy."""
 
 
+class Unreachable(UserError):
+    """A server did not answer. Trying again later may work."""
+
+
 class StageFailed(Exception):
     """A stage's process ended badly for another reason, which it has already printed."""
 

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from reeltune.console import log
-from reeltune.errors import UserError, explained_storage_errors
+from reeltune.errors import Unreachable, UserError, explained_storage_errors
 from reeltune.workspace.code_stamps import follow_installed_code
 from reeltune.workspace.layout import Workspace
 from reeltune.workspace.lock import hold
@@ -24,7 +24,8 @@ def run_stage(ws: Workspace, stage: str) -> StageReport:
                 report: StageReport = importlib.import_module(f"{__name__}.{stage}").run(ws)
         except UserError as error:
             with suppress(OSError):  # the error may be that the disk is full
-                write_report(ws, stage, StageReport(error=str(error)))
+                failure = StageReport(error=str(error), is_transient=isinstance(error, Unreachable))
+                write_report(ws, stage, failure)
             raise
         log.info("%s: %s", stage, report.summary)
         write_report(ws, stage, report)

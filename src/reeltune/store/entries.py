@@ -1,10 +1,11 @@
-"""One cache entry: a safetensors file that carries its format, its key and its tensors' checksum."""
+"""One cache entry: a safetensors file that carries its format and a checksum of its key and content."""
 
 import hashlib
 import json
 import os
+from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from reeltune.files import replacing
 from reeltune.tables import check_format
@@ -24,11 +25,10 @@ def write_entry(path: Path, key: str, tensors: "dict[str, Tensor]") -> None:
     from safetensors.torch import save
 
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    bare = memoryview(save(tensors))
-    checksum = hashlib.sha256(bare[8 + int.from_bytes(bare[:8], "little") :]).hexdigest()
-    layout = {name: list(tensor.shape) for name, tensor in sorted(tensors.items())}
+    bare = BytesIO(save(tensors))
+    header = json.loads(bare.read(int.from_bytes(bare.read(8), "little")))
     # One metadata key, because safetensors writes several in random order.
-    seal = json.dumps({"format": FORMAT, "key": key, "sha256": checksum, "shapes": layout})
+    seal = json.dumps({"format": FORMAT, "sha256": _checksum(FORMAT, key, header, bare)})
     with replacing(path) as partial:
         partial.write_bytes(save(tensors, {"reeltune": seal}))
 
@@ -46,9 +46,17 @@ def is_intact(path: Path, key: str) -> bool:
             length = min(int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size)
             header = json.loads(file.read(length))
             seal = json.loads(header.pop("__metadata__")["reeltune"])
-            check_format(seal["format"], FORMAT, path)
-            shapes = {name: tensor["shape"] for name, tensor in header.items()}
-            checksum = hashlib.file_digest(file, "sha256").hexdigest()
-            return bool((seal["key"], seal["sha256"], seal["shapes"]) == (key, checksum, shapes))
+            if seal["sha256"] != _checksum(seal["format"], key, header, file):
+                return False
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return False
+    check_format(seal["format"], FORMAT, path)
+    return True
+
+
+def _checksum(version: int, key: str, header: object, data: IO[bytes]) -> str:
+    """Covers the tensors' names, types and shapes as well as their bytes."""
+    checksum = hashlib.sha256(json.dumps([version, key, header], sort_keys=True).encode())
+    while chunk := data.read(1 << 20):
+        checksum.update(chunk)
+    return checksum.hexdigest()

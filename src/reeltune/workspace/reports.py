@@ -13,7 +13,9 @@ class StageReport(Record):
     computed: int = 0
     reused: int = 0
     run_id: str | None = None
+    store: str | None = None  # which tracking store has `run_id`
     error: str | None = None  # the message of a UserError
+    is_transient: bool = False
 
 
 def report_path(ws: Workspace, stage: str) -> Path:

@@ -1,0 +1,84 @@
+import os
+
+import pytest
+import torch
+
+from reeltune import UserError
+from reeltune.digests import Memo, file_sha256
+from reeltune.files import replacing
+from reeltune.store.entries import is_intact, read_entry, write_entry
+from reeltune.training.heat_map import draw_heat_map
+from reeltune.training.scores import by_position
+
+TENSORS = {"moments": torch.arange(24.0).view(2, 3, 4).bfloat16(), "mask": torch.tensor([True, False])}
+
+
+@pytest.fixture
+def entry(tmp_path):
+    write_entry(path := tmp_path / "entry.safetensors", "key", TENSORS)
+    return path
+
+
+def test_an_entry_reads_back_and_equal_tensors_give_equal_bytes(entry, tmp_path):
+    assert is_intact(entry, "key")
+    torch.testing.assert_close(read_entry(entry), TENSORS, rtol=0, atol=0)
+    write_entry(other := tmp_path / "other", "key", dict(reversed(TENSORS.items())))
+    assert other.read_bytes() == entry.read_bytes()
+
+
+def test_an_entry_under_another_key_is_not_trusted(entry):
+    assert not is_intact(entry, "another key")
+
+
+def test_any_truncation_or_changed_byte_is_found(entry):
+    whole = entry.read_bytes()
+    for place in range(len(whole)):
+        for damaged in (whole[:place], whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]):
+            entry.write_bytes(damaged)
+            assert not is_intact(entry, "key"), place
+
+
+def test_an_entry_from_a_later_release_is_refused_not_replaced(entry, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr("reeltune.store.entries.FORMAT", 2)
+        write_entry(entry, "key", TENSORS)
+    with pytest.raises(UserError, match="Upgrade reeltune"):
+        is_intact(entry, "key")
+
+
+def test_a_failed_write_leaves_the_old_file_alone(tmp_path):
+    (target := tmp_path / "file").write_text("old")
+
+    def write_half():
+        with replacing(target) as partial:
+            partial.write_text("ne")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        write_half()
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_file_replaced_with_its_size_and_date_kept_is_hashed_again(tmp_path):
+    (path := tmp_path / "clip").write_text("first")
+    (newer := tmp_path / "newer").write_text("other")
+    os.utime(newer, ns=(0, path.stat().st_mtime_ns))
+    with Memo(tmp_path / "memo.db") as memo:
+        before = memo.sha256(path)
+        newer.replace(path)
+        assert before != memo.sha256(path) == file_sha256(path)
+
+
+def test_a_damaged_memo_is_started_afresh(tmp_path):
+    (path := tmp_path / "memo.db").write_text("not a database, but long enough to be taken for one" * 9)
+    with Memo(path) as memo:
+        assert memo.recall("answer", lambda: 42) == memo.get("answer") == 42
+
+
+def test_stage_losses_become_rows_and_a_reproducible_heat_map(tmp_path):
+    metrics = {f"val/stage_{s}/position_{p}": s + p / 100 for s in range(3) for p in range(11)}
+    rows = by_position(metrics | {"val/stage_0": 9.0, "val_loss": 9.0})
+    assert rows[10] == {"position": 10, "stage_0": 0.1, "stage_1": 1.1, "stage_2": 2.1}
+    for name in ("first.png", "second.png"):
+        draw_heat_map(rows, tmp_path / name)
+    assert file_sha256(tmp_path / "first.png") == file_sha256(tmp_path / "second.png")
