@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 
 from reeltune.config.model import LatentSettings
 from reeltune.errors import UserError
+from reeltune.families.single_file import load_single_file
 from reeltune.models.pin import ModelFiles
 
 AUTO_TILING_PIXELS = 720 * 1280
@@ -19,23 +20,46 @@ for library in (diffusers, transformers):
     library.utils.logging.disable_progress_bar()  # they draw bars into log files too
 
 
-def load_network(network_class: Any, files: ModelFiles, name: str, dtype: torch.dtype) -> Any:
-    """A frozen component in eval mode. Missing weights are an error: the libraries would invent them."""
+def load_network(
+    network_class: Any,
+    files: ModelFiles,
+    name: str,
+    dtype: torch.dtype,
+    *,
+    exact: bool = False,
+    **config: Any,
+) -> Any:
+    """A frozen component in eval mode, with `config` laid over its own.
+
+    Missing weights are an error: the libraries would invent them. With `exact`, so are surplus ones.
+    """
     path = files.path(name)
-    is_diffusers = hasattr(network_class, "load_config")
     try:
-        network, report = network_class.from_pretrained(
-            path,
-            use_safetensors=True,
-            output_loading_info=True,
-            **{"torch_dtype" if is_diffusers else "dtype": dtype},
-        )
-    except (OSError, SafetensorError, ValueError) as error:
-        raise UserError(f"The {name} in {path} cannot be loaded: {error}\nDownload it again.") from error
-    if missing := sorted(report["missing_keys"]):
+        if path.is_file():
+            network, report = load_single_file(network_class, path, files.config(name) | config, dtype)
+        else:
+            network, report = network_class.from_pretrained(
+                path,
+                use_safetensors=True,
+                variant=files.model.components[name].variant,
+                output_loading_info=True,
+                **{"torch_dtype" if hasattr(network_class, "load_config") else "dtype": dtype},
+                **config,
+            )
+    except (OSError, SafetensorError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"The {name} in {path} cannot be loaded: {str(error).strip()[:400]}\n"
+            "Check that it was made for this model, or download it again."
+        ) from error
+    if missing := report["missing_keys"]:
         raise UserError(
             f"The {name} in {path} lacks {len(missing)} weights of a {network_class.__name__}, "
-            f"such as {missing[0]}. Check model.name and model.components."
+            f"such as {min(missing)}. Check model.name and model.components."
+        )
+    if exact and (surplus := report["unexpected_keys"]):
+        raise UserError(
+            f"The {name} in {path} has {len(surplus)} weights that a {network_class.__name__} would ignore, "
+            f"such as {min(surplus)}. Check model.name and model.components."
         )
     return network.requires_grad_(False).eval()
 

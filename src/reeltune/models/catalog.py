@@ -1,6 +1,6 @@
 """What a model name stands for: its family, geometry and default settings. Needs no weights."""
 
-import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,12 @@ def describe(model: ModelSettings, root: Path) -> Description:
         defaults = {"data.fps": preset.geometry.fps, **spec.defaults, **preset.defaults}
         components = {**preset.components, **model.components}
         return Description(spec, preset.geometry, defaults, preset.hub_id, components)
-    listing = list_source(open_source(model.name, root, model.revision), model.name)
+    if model.name.endswith(".safetensors"):
+        raise UserError(
+            f"model.name: {model.name} is one file, not a whole model. Name the model that it is a version "
+            "of, and give the file as model.components.transformer."
+        )
+    listing = list_model(open_source(model.name, root, model.revision), model.components, root)
     for spec in specs().values():
         if spec.recognises(listing):
             geometry = spec.geometry(listing)
@@ -41,13 +46,25 @@ def describe(model: ModelSettings, root: Path) -> Description:
     )
 
 
-def list_source(source: Source, location: str) -> Listing:
-    def read_json(name: str) -> dict[str, Any]:
-        if name not in source.files:
-            raise UserError(f"The model {location} has no {name}. Download it again in the diffusers layout.")
-        try:
-            return dict(json.loads(source.fetch(name).read_bytes()))
-        except ValueError:
-            raise UserError(f"{name} of the model {location} is not valid JSON. Download it again.") from None
+def list_model(base: Source, components: Mapping[str, str], root: Path) -> Listing:
+    """The base model's files. A component that is taken from elsewhere answers for its own config."""
 
-    return Listing(source.files, read_json)
+    def read_json(name: str) -> dict[str, Any]:
+        component, _, file = name.partition("/")
+        if component in components:
+            source = open_component(component, components[component], root)
+            if own := next((own for own in (name, file) if own in source.files), None):
+                return source.read_json(own)
+        return base.read_json(name)
+
+    return Listing(base.files, read_json)
+
+
+def open_component(name: str, location: str, root: Path, revision: str | None = None) -> Source:
+    try:
+        return open_source(location, root, revision)
+    except UserError:
+        raise UserError(
+            f"model.components.{name}: {location} does not exist. "
+            "Give a folder, a .safetensors file or a hub id."
+        ) from None
