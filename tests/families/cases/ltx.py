@@ -1,7 +1,16 @@
-from diffusers import AutoencoderKLLTXVideo, LTXPipeline, LTXVideoTransformer3DModel
+import shutil
+
+from diffusers import (
+    AutoencoderKLLTXVideo,
+    FlowMatchEulerDiscreteScheduler,
+    LTXConditionPipeline,
+    LTXImageToVideoPipeline,
+    LTXPipeline,
+    LTXVideoTransformer3DModel,
+)
 
 from reeltune.data.balls import FPS
-from reeltune.families.ltx import RELEASED
+from reeltune.families.ltx import RELEASED, SPEC
 from reeltune.families.ltx.objective import LTXObjective
 from tests.families.cases import Case, Released, attention_layers, sharpen
 from tests.support.checkpoints import save_tiny_ltx
@@ -13,28 +22,87 @@ def save(folder):
     vae.save_pretrained(folder / "vae")
 
 
-def released(preset, billions, head_width=64, layers=28):
+def save_condition_model(folder):
+    """As from 0.9.5: another pipeline, a fixed schedule and a decoder that takes a timestep."""
+    pipeline = LTXPipeline.from_pretrained(save_tiny_ltx(folder.with_name("older")))
+    vae = AutoencoderKLLTXVideo.from_config(pipeline.vae.config, timestep_conditioning=True)
+    vae.load_state_dict(pipeline.vae.state_dict(), strict=False)
+    sharpen(vae.encoder, vae.encoder.conv_out.conv, 128, gain=3)
+    parts = pipeline.components | {"vae": vae, "scheduler": FlowMatchEulerDiscreteScheduler()}
+    LTXConditionPipeline(**parts).save_pretrained(folder)
+
+
+def add_controls(clips):
+    """Each clip is its own control video."""
+    (clips / "control").mkdir()
+    for clip in clips.glob("*.mp4"):
+        shutil.copy(clip, clips / "control")
+
+
+class LTXConditionImageToVideo(LTXConditionPipeline):
+    """The suite gives an image to pipelines that are named like this."""
+
+
+def released(preset, billions, task="t2v", head_width=64, layers=28):
     size = {"attention_head_dim": head_width, "cross_attention_dim": 32 * head_width, "num_layers": layers}
+    causal_time = preset in ("ltx-2b-0.9.5", "ltx-13b")
+
+    def conditions(frames, height, width):
+        moments = {"image": (256, 1, height, width), "control": (256, frames, height, width)}
+        return {"mean": (128,), "std": (128,)} | {name: moments[name] for name in SPEC.inputs(task)}
+
     return Released(
         preset=preset,
-        objective=lambda: LTXObjective(LTXVideoTransformer3DModel(**size), RELEASED),
+        objective=lambda: LTXObjective(LTXVideoTransformer3DModel(**size), RELEASED, task, causal_time),
         text={"features": (40, 4096), "mask": (40,)},
-        conditions=lambda *size: {"mean": (128,), "std": (128,)},
+        conditions=conditions,
         lora_layers=attention_layers("transformer.transformer_blocks", layers),
         billions=billions,
     )
 
 
-CASES = [
-    Case(
-        name="ltx-t2v",
+def case(name, task, stock, save=save, arguments=None, **more):
+    arguments = {"frame_rate": FPS, **(arguments or {})}
+    shape = (17, 64, 96) if save is save_condition_model else (9, 64, 96)  # its time axis bends at frame 1
+    return Case(
+        name=name,
+        task=task,
         save=save,
-        shape=(9, 64, 96),
-        stock=LTXPipeline.from_pretrained,
-        stock_arguments={"frame_rate": FPS},
-        released=(
-            *(released(preset, 1.92) for preset in ("ltx-2b", "ltx-2b-0.9.1", "ltx-2b-0.9.5")),
-            released("ltx-13b", 13, head_width=128, layers=48),
-        ),
+        shape=shape,
+        stock=stock.from_pretrained,
+        stock_arguments=arguments,
+        **more,
     )
+
+
+SHARED_WITH_OLDER = dict.fromkeys(("overfitting", "lora", "stills"), "the older LTX cases run the same code")
+
+CASES = [
+    case("ltx-t2v", "t2v", LTXPipeline, released=(released("ltx-2b", 1.92), released("ltx-2b-0.9.1", 1.92))),
+    case("ltx-i2v", "i2v", LTXImageToVideoPipeline, released=(released("ltx-2b", 1.92, "i2v"),)),
+    case(
+        "ltx-pose",
+        "pose",
+        LTXPipeline,  # which an untrained adapter must equal
+        add_conditions=add_controls,
+        released=(released("ltx-2b", 1.92, "pose"),),
+        without={"export": "no stock pipeline has the adapter"},
+    ),
+    case(
+        "ltx-condition-t2v",
+        "t2v",
+        LTXConditionPipeline,
+        save_condition_model,
+        released=(released("ltx-2b-0.9.5", 1.92), released("ltx-13b", 13, head_width=128, layers=48)),
+        without=SHARED_WITH_OLDER,
+    ),
+    case(
+        "ltx-condition-i2v",
+        "i2v",
+        LTXConditionImageToVideo,
+        save_condition_model,
+        {"image_cond_noise_scale": 0.0},
+        released=(released("ltx-2b-0.9.5", 1.92, "i2v"),),
+        without={"overfitting": SHARED_WITH_OLDER["overfitting"]},
+    ),
 ]

@@ -1,6 +1,16 @@
 """LTX-Video, and the starter model that runs through the same code."""
 
-from reeltune.families.spec import FamilySpec, Geometry, Listing, Preset
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from reeltune.config.model import Task
+from reeltune.errors import UserError
+from reeltune.families.spec import FamilySpec, Geometry, Listing, Preset, Usage
+
+if TYPE_CHECKING:
+    from reeltune.models.pin import PinnedModel
+
+CONDITION_PIPELINE = "LTXConditionPipeline"
 
 RELEASED = Geometry(fps=25, frame_step=8, size_multiple=32, time_ratio=8, space_ratio=32, channels=128)
 
@@ -15,7 +25,8 @@ STARTER = Preset(
     defaults={
         "data.buckets": [[9, 64, 64]],
         "train.mode": "full",
-        "train.steps": 1200,
+        "train.steps": 1000,
+        "train.noise_shift": 3,  # the direction of motion is decided at high noise
         "train.batch_size": 8,
         "train.lr": 3e-3,
         "train.schedule": "cosine",
@@ -29,10 +40,19 @@ STARTER = Preset(
 )
 
 
+def stock_usage(model: "PinnedModel", fps: float) -> Usage:
+    if model.pipeline == CONDITION_PIPELINE:
+        # By default it adds noise to the first frame, which training shows clean.
+        clean_image = {"image_cond_noise_scale": 0.0} if model.task == "i2v" else {}
+        return Usage(CONDITION_PIPELINE, {"frame_rate": fps, **clean_image})
+    return Usage("LTXImageToVideoPipeline" if model.task == "i2v" else "LTXPipeline", {"frame_rate": fps})
+
+
 class LTXSpec(FamilySpec):
     name = "ltx"
     implementation = "reeltune.families.ltx.family:LTX"
-    pipelines = ("LTXPipeline", "LTXImageToVideoPipeline", "LTXConditionPipeline")
+    pipelines = ("LTXPipeline", "LTXImageToVideoPipeline", CONDITION_PIPELINE)
+    tasks = ("t2v", "i2v", "pose")
     defaults = {"data.buckets": [[49, 512, 768]], "decode.steps": 50}
     presets = {
         "starter": STARTER,
@@ -44,6 +64,8 @@ class LTXSpec(FamilySpec):
 
     def geometry(self, listing: Listing) -> Geometry:
         vae = listing.read_json("vae/config.json")
+        if "spatio_temporal_scaling" not in vae:
+            raise UserError("The vae is not LTX-Video's. Check model.name and model.components.vae.")
         halvings = 2 ** sum(vae["spatio_temporal_scaling"])
         time = vae.get("temporal_compression_ratio") or vae["patch_size_t"] * halvings
         space = vae.get("spatial_compression_ratio") or vae["patch_size"] * halvings
@@ -54,6 +76,34 @@ class LTXSpec(FamilySpec):
             time_ratio=time,
             space_ratio=space,
             channels=vae["latent_channels"],
+        )
+
+    def check(self, task: Task, config: Callable[[str], dict[str, Any]]) -> None:
+        transformer, vae = config("transformer"), config("vae")
+        channels = vae.get("latent_channels")
+        if vae.get("_class_name") == "AutoencoderKL":  # the starter's, whose latents are packed 2 × 2
+            _check_equal("vae", "down blocks", len(vae["block_out_channels"]), 4)
+            channels = 4 * vae["latent_channels"]
+        _check_equal(
+            "vae", "latent channels", channels, transformer.get("in_channels", STARTER.geometry.channels)
+        )
+        if transformer:
+            width = config("text_encoder").get("d_model")
+            _check_equal("text_encoder", "features", width, transformer.get("caption_channels"))
+            _check_equal("transformer", "as its patch size", transformer.get("patch_size"), 1)
+
+    def usage(self, model: "PinnedModel", fps: float) -> Usage | None:
+        return stock_usage(model, fps) if model.location and model.task != "pose" else None
+
+    def comfyui_layer(self, layer: str) -> str | None:
+        return layer.replace("proj_in", "patchify_proj").replace("time_embed.", "adaln_single.")
+
+
+def _check_equal(component: str, what: str, found: int | None, needed: int | None) -> None:
+    if found != needed:
+        raise UserError(
+            f"The {component} has {found} {what}, but the rest of the model needs {needed}. "
+            f"Check model.name and model.components.{component}."
         )
 
 

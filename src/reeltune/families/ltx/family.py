@@ -1,35 +1,38 @@
 """LTX-Video's encoders and sampler."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
+import diffusers
 import torch
-from diffusers import AutoencoderKLLTXVideo, LTXPipeline, LTXVideoTransformer3DModel
+from diffusers import AutoencoderKLLTXVideo, LTXVideoTransformer3DModel
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
-from transformers import T5EncoderModel
 
 from reeltune.data.pixels import Frames, Pixels
-from reeltune.families.base import Family, Objective, Request, Tensors
+from reeltune.errors import UserError
+from reeltune.families.base import Objective, Request, Tensors
 from reeltune.families.framewise import FramewiseVAE
-from reeltune.families.loading import (
-    encoder_dtype,
-    load_network,
-    load_scheduler,
-    load_tokenizer,
-    tiling,
-    wants_tiling,
-)
-from reeltune.families.ltx import starter
-from reeltune.families.ltx.objective import LTXObjective, unpack
-from reeltune.families.tensors import pad_tokens, posterior, to_frames, to_video
-
-TEXT_LENGTH = 128
+from reeltune.families.loading import load_network, load_scheduler
+from reeltune.families.ltx import CONDITION_PIPELINE, starter, stock_usage
+from reeltune.families.ltx.objective import LTXObjective, normalised, pack, unpack
+from reeltune.families.stock import StockFamily, first_image
+from reeltune.families.tensors import normal, posterior
 
 
-class LTX(Family):
+class LTX(StockFamily):
     @property
     def is_starter(self) -> bool:
         return self.files.model.location is None
+
+    @property
+    def is_condition_model(self) -> bool:
+        """From 0.9.5 the stock pipeline encodes text and places frames differently, and so must training."""
+        return self.files.model.pipeline == CONDITION_PIPELINE
+
+    @cached_property
+    def text_length(self) -> int:
+        return 256 if self.is_condition_model else 128
 
     @cached_property
     def vae(self) -> Any:
@@ -37,37 +40,25 @@ class LTX(Family):
             return FramewiseVAE.load(self.files, starter.LATENT_PACK).to(self.device)
         return load_network(AutoencoderKLLTXVideo, self.files, "vae", torch.float32).to(self.device)
 
-    @cached_property
-    def text_encoder(self) -> Any:
-        dtype = encoder_dtype(self.device)
-        return load_network(T5EncoderModel, self.files, "text_encoder", dtype).to(self.device)
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        return load_tokenizer(self.files)
-
-    @torch.no_grad()
     def encode_video(self, pixels: Pixels) -> Tensors:
-        with tiling(self.vae, wants_tiling(self.latent_settings, *pixels.video.shape[1:3])):
-            video = to_video(pixels.video, self.device, self.vae.dtype)
-            moments = self.vae.encode(video).latent_dist.parameters[0]
-        # The statistics are among the VAE's weights. Kept here, they spare training its download.
-        std = self.vae.latents_std / self.vae.config.scaling_factor
-        return {"moments": moments, "mean": self.vae.latents_mean, "std": std}
+        conditions = self._conditions(first_image(pixels), pixels.control)
+        return {"moments": self.moments(pixels.video), **conditions, **self._statistics()}
 
-    @torch.no_grad()
+    def ready_video(self, moments: Tensor, image_moments: Tensor | None) -> Tensors:
+        if self.task == "pose":
+            raise UserError("model.task: pose needs control videos. Give clips, not ready tensors.")
+        # The VAE is causal: a clip's first latent frame is its first frame encoded alone.
+        image = (moments if image_moments is None else image_moments)[:, :1]
+        return {"moments": moments, **({"image": image} if self.task == "i2v" else {}), **self._statistics()}
+
     def encode_text(self, text: str) -> Tensors:
-        tokens = self.tokenizer(
-            text, padding="max_length", max_length=TEXT_LENGTH, truncation=True, return_tensors="pt"
-        )
-        # As in the pipeline, the encoder sees the padding. The transformer masks it, so it is not kept.
-        features = self.text_encoder(tokens.input_ids.to(self.device))[0][0].cpu()
-        real = tokens.attention_mask[0].bool()
-        return {"features": features[real], "mask": real[real]}
+        # Before 0.9.5 the encoder sees the padding. The transformer masks it, so it is not kept.
+        entry = self.text_features(text, padded=not self.is_condition_model)
+        return {name: tensor[entry["mask"]] for name, tensor in entry.items()}
 
-    @torch.no_grad()
     def decode_video(self, entry: Tensors) -> dict[str, Frames]:
-        return {"video": self._decode(posterior(entry["moments"][None]))}
+        shown = {"video": entry["moments"]} | {n: entry[n] for n in ("control", "image") if n in entry}
+        return {name: self._decode(posterior(moments[None])) for name, moments in shown.items()}
 
     def objective(self, dtype: torch.dtype) -> Objective:
         if "transformer" in self.files:
@@ -75,39 +66,46 @@ class LTX(Family):
         else:
             text_width = self.files.config("text_encoder")["d_model"]
             transformer = starter.make_transformer(self.geometry.channels, text_width).to(dtype)
-        return LTXObjective(transformer, self.geometry)
+        return LTXObjective(transformer, self.geometry, self.task, causal_time=self.is_condition_model)
 
     @torch.no_grad()
     def generate(self, objective: Objective, request: Request) -> Frames:
-        transformer: Any = objective.transformer
+        model, usage = cast(LTXObjective, objective), stock_usage(self.files.model, request.fps)
         scheduler = load_scheduler(self.files) if "scheduler" in self.files else starter.make_scheduler()
-        pipeline = LTXPipeline(scheduler, self.vae, None, None, transformer)
-        pipeline.set_progress_bar_config(disable=True)
+        pipeline = getattr(diffusers, usage.pipeline)(scheduler, self.vae, None, None, model.transformer)
+        if self.is_starter:
+            pipeline.check_inputs = lambda **_: None  # it insists on the released VAE's multiple of 32
 
-        def padded(tokens: Tensor) -> Tensor:
-            return pad_tokens(tokens[None], TEXT_LENGTH).to(self.device, transformer.dtype)
+        entry = self._conditions(request.image, request.control) | self._statistics()
+        entries = {name: tensor[None] for name, tensor in entry.items()}
+        start = self._first_frame(request, entries) if self.task == "i2v" else {}
+        with model.steered_by(entries), self.tiled(*request.shape[1:]):
+            result = self.sample(pipeline, request, model.transformer.dtype, **usage.arguments, **start)
+        tokens = pack(result) if self.is_condition_model else result
+        size = self.geometry.latent_size(request.shape)
+        return self._decode(unpack(tokens * entry["std"] + entry["mean"], size))
 
-        frames, height, width = request.shape
-        tokens = pipeline(
-            prompt_embeds=padded(request.text["features"]),
-            prompt_attention_mask=padded(request.text["mask"]),
-            negative_prompt_embeds=padded(request.negative["features"]),
-            negative_prompt_attention_mask=padded(request.negative["mask"]),
-            num_frames=frames,
-            height=height,
-            width=width,
-            frame_rate=request.fps,
-            num_inference_steps=request.steps,
-            guidance_scale=request.guidance,
-            generator=torch.Generator().manual_seed(request.seed),
-            output_type="latent",
-        ).frames
-        raw = tokens * self.vae.latents_std / self.vae.config.scaling_factor + self.vae.latents_mean
-        return self._decode(unpack(raw, self.geometry.latent_size(request.shape)))
+    def _first_frame(self, request: Request, entries: Tensors) -> Tensors:
+        """The pipeline's arguments for image-to-video."""
+        if self.is_condition_model:
+            return {"image": torch.from_numpy(request.image).permute(0, 3, 1, 2) / 255}
+        # The older pipeline would hand the VAE the image in the transformer's dtype. These are its draws.
+        generator = torch.Generator().manual_seed(request.seed)
+        image = normalised(DiagonalGaussianDistribution(entries["image"]).sample(generator), entries)
+        size = (self.geometry.channels, *self.geometry.latent_size(request.shape))
+        noise = pack(normal(size, [generator], self.device))
+        return {"latents": torch.cat([image, noise[:, image.shape[1] :]], dim=1)}
+
+    def _conditions(self, image: Frames | None, control: Frames | None) -> Tensors:
+        given = {"image": image, "control": control}
+        return {
+            name: self.moments(cast(Frames, given[name])) for name in self.files.model.spec.inputs(self.task)
+        }
+
+    def _statistics(self) -> Tensors:
+        """They are among the VAE's weights. Kept in each entry, they spare training its download."""
+        return {"mean": self.vae.latents_mean, "std": self.vae.latents_std / self.vae.config.scaling_factor}
 
     def _decode(self, latents: Tensor) -> Frames:
-        latents = latents.to(self.device, self.vae.dtype)
-        timestep = latents.new_zeros(1) if self.vae.config.timestep_conditioning else None
-        height, width = (side * self.geometry.space_ratio for side in latents.shape[3:])
-        with tiling(self.vae, wants_tiling(self.latent_settings, height, width)):
-            return to_frames(self.vae.decode(latents, timestep, return_dict=False)[0])
+        is_timed = self.vae.config.timestep_conditioning
+        return self.decode(latents, torch.zeros(1, device=self.device) if is_timed else None)
