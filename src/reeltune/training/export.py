@@ -1,88 +1,81 @@
 """Trained weights as a folder that diffusers reads, and back."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
-from reeltune.errors import UserError
 from reeltune.families.base import Family, Objective, Tensors
-from reeltune.files import replacing, write_json
+from reeltune.files import replacing, write_json, write_text
 from reeltune.tables import write_record
+from reeltune.training.card import model_card
+from reeltune.training.initial import load_export
+from reeltune.training.lora_files import for_comfyui, for_diffusers, updates_in
+from reeltune.training.model_folder import addition_file, comfyui_file, full_file, lora_file
 from reeltune.training.model_record import FILE, ModelRecord
-from reeltune.training.trainable import lora_config, trainable_objective, trainable_weights
-
-FULL_WEIGHTS = "diffusion_pytorch_model.safetensors"
+from reeltune.training.trainable import lora_config, trainable_objective
 
 
-def lora_file(network: str) -> str:
-    return f"{'pytorch' if network == 'transformer' else network}_lora_weights.safetensors"
-
-
-def export(objective: Objective, weights: Tensors, record: ModelRecord, folder: Path) -> None:
+def export(
+    objective: Objective,
+    weights: Tensors,
+    record: ModelRecord,
+    folder: Path,
+    metrics: Mapping[str, float] | None = None,
+) -> None:
     """Write a model whose trainable parameters have the values in `weights`. Equal weights, equal bytes."""
+    record = record.model_copy(update={"base": record.base.portable()})
     with replacing(folder) as partial:
-        partial.mkdir()
         for name in objective.networks:
             if record.train.mode == "lora":
-                _save_lora(
-                    _within(weights, name), lora_config(objective, record.train), partial / lora_file(name)
-                )
+                _save_lora(_within(weights, name), objective, record, partial, name)
             else:
-                _save_full(objective.get_submodule(name), _within(weights, name), partial / name)
+                _save_full(_within(weights, name), objective.get_submodule(name), partial / full_file(name))
         for name in objective.additions:
-            _save(_within(weights, name), partial / f"{name}.safetensors")
+            _save(_within(weights, name), partial / addition_file(name))
         write_record(partial / FILE, record)
+        write_text(partial / "README.md", model_card(record, objective.networks, partial, metrics or {}))
 
 
 def load_trained(family: Family, folder: Path, dtype: torch.dtype) -> Objective:
     """An exported model on the family's device, in eval mode."""
     record = ModelRecord.read(folder)
-    objective = trainable_objective(family, record.train, dtype, record.seed)
-    weights = read_export(objective, record, folder)
-    if missing := sorted(trainable_weights(objective).keys() - weights.keys()):
-        raise UserError(f"{folder} lacks the weight {missing[0]}. Run `dvc checkout` or train again.")
-    objective.load_state_dict(weights, strict=False)
+    if record.train.mode == "lora":
+        objective = trainable_objective(family, record.train, dtype, record.seed)
+    else:  # only training needs the networks in float32
+        objective = family.objective(dtype)
+        for name in objective.additions:
+            objective.get_submodule(name).float()
+    load_export(objective, folder, record)
     return objective.requires_grad_(False).to(family.device).eval()
 
 
-def read_export(objective: Objective, record: ModelRecord, folder: Path) -> Tensors:
-    """The weights in a model folder, under the objective's own names."""
-    weights: Tensors = {}
-    for name in objective.networks:
-        if record.train.mode == "lora":
-            lora = _within(load_file(folder / lora_file(name)), "transformer")
-            weights |= {f"{name}.{k.removesuffix('.weight')}.default.weight": v for k, v in lora.items()}
-        else:
-            weights |= {f"{name}.{k}": v for k, v in load_file(folder / name / FULL_WEIGHTS).items()}
-    for name in objective.additions:
-        weights |= {f"{name}.{k}": v for k, v in load_file(folder / f"{name}.safetensors").items()}
-    return weights
-
-
 def _within(weights: Tensors, name: str) -> Tensors:
-    return {
-        key.removeprefix(f"{name}."): value for key, value in weights.items() if key.startswith(f"{name}.")
-    }
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
 
 
 def _save(weights: Tensors, path: Path, metadata: dict[str, str] | None = None) -> None:
-    # A single metadata key keeps the bytes stable: safetensors writes several in random order.
+    path.parent.mkdir(parents=True, exist_ok=True)
     tensors = {key: value.detach().cpu().contiguous() for key, value in weights.items()}
+    # A single metadata key keeps the bytes stable: safetensors writes several in random order.
     save_file(tensors, path, metadata or {"format": "pt"})
 
 
-def _save_lora(weights: Tensors, config: Any, path: Path) -> None:
-    # Without this metadata diffusers silently takes alpha to be the rank.
-    described = {f"transformer.{key}": getattr(config, key) for key in ("r", "lora_alpha", "target_modules")}
-    renamed = {f"transformer.{key.replace('.default.', '.')}": value for key, value in weights.items()}
-    _save(renamed, path, {"lora_adapter_metadata": json.dumps(described)})
+def _save_lora(weights: Tensors, objective: Objective, record: ModelRecord, folder: Path, name: str) -> None:
+    updates = updates_in(weights, record.train.lora_alpha / record.train.lora_rank)
+    tensors, metadata = for_diffusers(updates, lora_config(objective, record.train))
+    _save(tensors, folder / lora_file(name), metadata)
+    # Without its additions the LoRA is only half of the model, and ComfyUI has no place for them.
+    if not objective.additions and (renamed := for_comfyui(updates, record.base.spec.comfyui_layer)):
+        _save(renamed, folder / comfyui_file(name))
 
 
-def _save_full(network: Any, weights: Tensors, folder: Path) -> None:
+def _save_full(weights: Tensors, network: Any, path: Path) -> None:
     config = json.loads(network.to_json_string())
     config.pop("_name_or_path", None)
-    write_json(folder / "config.json", config)
-    _save(network.state_dict() | weights, folder / FULL_WEIGHTS)
+    write_json(path.with_name("config.json"), config)
+    _save(network.state_dict() | weights, path)

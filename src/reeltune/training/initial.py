@@ -1,0 +1,130 @@
+"""Putting stored weights into a model: our own exports, and whatever `train.init_from` names."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from reeltune.errors import UserError
+from reeltune.families.base import Objective
+from reeltune.families.spec import FamilySpec
+from reeltune.training.lora_files import Update, read_lora
+from reeltune.training.model_folder import addition_file, full_file, lora_file
+from reeltune.training.model_record import FILE, ModelRecord
+
+
+def load_export(objective: Objective, folder: Path, record: ModelRecord) -> None:
+    """Every file that the export wrote must be there."""
+    is_lora = record.train.mode == "lora"
+    with _explained(folder, "", " Run `dvc checkout`, or train again."):
+        for name in objective.networks:
+            if is_lora:
+                _load_lora(objective.get_submodule(name), folder / lora_file(name), record.base.spec)
+            else:
+                _load_whole(objective.get_submodule(name), folder / full_file(name))
+        for name in objective.additions:
+            _load_whole(objective.get_submodule(name), folder / addition_file(name))
+
+
+def load_initial(objective: Objective, path: Path, spec: FamilySpec) -> None:
+    """Make a model that is about to be trained compute what the model folder or LoRA file at `path` does.
+
+    Parts that `path` lacks start as they would without it.
+    """
+    with _explained(path, "train.init_from: ", ""):
+        if path.is_dir():
+            _load_folder(objective, path, spec)
+        elif path.suffix != ".safetensors":
+            raise UserError(f"{path} must be a model folder or a .safetensors LoRA. Pickles are never read.")
+        elif len(objective.networks) != 1:
+            raise UserError(
+                f"{path} adapts one network, but this model trains {len(objective.networks)}. "
+                "Give a model folder."
+            )
+        else:
+            _load_lora(objective.get_submodule(objective.networks[0]), path, spec)
+
+
+@contextmanager
+def _explained(path: Path, before: str, after: str) -> Iterator[None]:
+    try:
+        with torch.no_grad():
+            yield
+    except UserError as error:
+        raise UserError(f"{before}{error}{after}") from None
+    except (OSError, SafetensorError, ValueError) as error:
+        raise UserError(f"{before}{path} cannot be read: {error}.{after}") from error
+
+
+def _load_folder(objective: Objective, folder: Path, spec: FamilySpec) -> None:
+    if (folder / FILE).exists() and (family := ModelRecord.read(folder).base.family) != spec.name:
+        raise UserError(f"{folder} holds a {family} model, but model.name is a {spec.name} model.")
+    loras = {name: folder / lora_file(name) for name in objective.networks}
+    wholes = {name: folder / full_file(name) for name in objective.networks}
+    wholes |= {name: folder / addition_file(name) for name in objective.additions}
+    if not any(path.exists() for path in (*loras.values(), *wholes.values())):
+        expected = " or ".join(str(path.relative_to(folder)) for path in (*loras.values(), *wholes.values()))
+        raise UserError(f"{folder} has no {expected}. Give a model folder, or a LoRA's own file.")
+    for name, path in wholes.items():
+        if path.exists() and _adapted_layers(objective.get_submodule(name)):
+            raise UserError(
+                f"{folder} holds a fully trained {name}, which a LoRA cannot continue. "
+                f"Set train.mode to full, or make it the base model with model.components.{name}."
+            )
+        if path.exists():
+            _load_whole(objective.get_submodule(name), path)
+    for name, path in loras.items():
+        if path.exists():
+            _load_lora(objective.get_submodule(name), path, spec)
+
+
+def _load_whole(module: nn.Module, path: Path) -> None:
+    """Tensor by tensor, so that memory never holds a second copy of the model."""
+    state = module.state_dict()
+    with safe_open(path, "pt") as file:
+        if differing := state.keys() ^ set(file.keys()):
+            raise UserError(f"{path} and this model have different weights, such as {min(differing)}.")
+        for key, target in state.items():
+            target.copy_(_fitting(file.get_tensor(key), target, key, path))
+
+
+def _adapted_layers(network: nn.Module) -> dict[str, Any]:
+    return {name: layer for name, layer in network.named_modules() if isinstance(layer, LoraLayer)}
+
+
+def _load_lora(network: nn.Module, path: Path, spec: FamilySpec) -> None:
+    """Into the network's adapters, or without any, merged into its weights."""
+    layers, adapted = dict(network.named_modules()), _adapted_layers(network)
+    weighted = [name for name, layer in layers.items() if hasattr(layer, "weight")]
+    for name, update in read_lora(path, weighted, spec.comfyui_layer).items():
+        if name in adapted:
+            _set_adapter(adapted[name], update, name, path)
+        elif adapted:
+            raise UserError(f"{path} adapts {name}, which train.lora_targets leaves out. Widen that setting.")
+        else:
+            weight = layers[name].get_parameter("weight")
+            change = update.up_at(1).flatten(1) @ update.down.float().flatten(1)
+            weight += _fitting(change, weight.flatten(1), name, path).view_as(weight)
+
+
+def _set_adapter(layer: Any, update: Update, name: str, path: Path) -> None:
+    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    if len(update.down) != len(down):
+        rank = len(update.down)
+        raise UserError(f"{path} has rank {rank}, but train.lora_rank is {len(down)}. Set it to {rank}.")
+    down.copy_(_fitting(update.down, down, name, path))
+    up.copy_(_fitting(update.up_at(layer.scaling["default"]), up, name, path))
+
+
+def _fitting(stored: Tensor, target: Tensor, name: str, path: Path) -> Tensor:
+    if stored.shape != target.shape:
+        raise UserError(
+            f"{path} was made for a model of another size: "
+            f"{name} is {list(stored.shape)} there and {list(target.shape)} here."
+        )
+    return stored
