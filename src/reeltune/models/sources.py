@@ -56,7 +56,7 @@ class LocalSource(Source):
 
     def __init__(self, location: str, root: Path) -> None:
         self.location = location
-        self.path = root / Path(location).expanduser()
+        self.path = local_path(location, root)
         self._folder = self.path.parent if self.path.is_file() else self.path
 
     @cached_property
@@ -140,6 +140,10 @@ class HubSource(Source):
                 "Check the name, model.revision and your connection, run `hf auth login` if the model is "
                 "gated, or give the path of a local diffusers folder."
             ) from error
+
+
+def local_path(location: str, root: Path) -> Path:
+    return root / Path(location).expanduser()
 
 
 def open_source(location: str, root: Path, revision: str | None = None) -> Source:
