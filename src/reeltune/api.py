@@ -54,10 +54,31 @@ def run(
 
 
 def generate(
-    prompt: str, output: str | Path, *, workspace: str | Path = ".", settings: Overrides = None
+    prompt: str,
+    output: str | Path,
+    *,
+    workspace: str | Path = ".",
+    image: str | Path | None = None,
+    control: str | Path | None = None,
+    version: int | str | None = None,
+    weights: str | Path | None = None,
+    settings: Overrides = None,
 ) -> Path:
-    """Write an mp4 from the workspace's model. `settings` may hold `decode.*` keys, for this call only."""
+    """Write an mp4 from the workspace's model, a registered `version` or alias, or a `weights` folder.
+
+    `settings` may hold `decode.*` keys, for this call only.
+    """
     from reeltune.sampling.single import generate_video
     from reeltune.workspace.layout import Workspace
 
-    return generate_video(Workspace.find(workspace), prompt, Path(output), settings or {})
+    ws = Workspace.find(workspace)
+    return generate_video(
+        ws,
+        prompt,
+        Path(output),
+        settings or {},
+        image=image,
+        control=control,
+        version=version,
+        weights=weights,
+    )

@@ -71,7 +71,7 @@ def stages(ws: Workspace) -> dict[str, dict[str, Any]]:
         **stage(
             "decode",
             ["data.fps", "latents", "decode"],
-            [*encoded, ws.clips, ws.samples, ws.prompts, ws.trained_model],
+            [*encoded, ws.samples, ws.prompts, ws.trained_model],
             [ws.videos],
         ),
         # Without outputs DVC never restores it from the run cache, so MLflow always hears of a change.

@@ -6,7 +6,8 @@ from typing import Any
 from reeltune.config.settings import Settings
 from reeltune.data.plan import check_buckets
 from reeltune.digests import Memo
-from reeltune.models.pin import PinnedModel, pin_model
+from reeltune.models.assemble import pin_model
+from reeltune.models.pin import PinnedModel
 from reeltune.tables import write_record
 from reeltune.workspace import dvc
 from reeltune.workspace.code_stamps import follow_installed_code
