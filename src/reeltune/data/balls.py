@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from reeltune.data.mp4 import write_mp4
 from reeltune.data.pixels import Frames
@@ -14,6 +15,7 @@ DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 BACKGROUND = (24, 24, 28)
 FRAMES, SIDE, FPS = 9, 64, 8
 RADIUS, TRAVEL = 10, 36
+MARKER, MARKER_RADIUS = (255, 255, 255), 6  # stands for the ball in a control video
 
 
 def caption(colour: str, direction: str) -> str:
@@ -23,22 +25,32 @@ def caption(colour: str, direction: str) -> str:
 PROMPTS = [caption(colour, direction) for colour, direction in itertools.product(COLOURS, DIRECTIONS)]
 
 
-def draw_ball(colour: tuple[int, int, int], direction: str, offset: tuple[float, float] = (0, 0)) -> Frames:
-    """A ball whose path is centred `offset` pixels (right, down) from the middle."""
-    along = np.linspace(-TRAVEL / 2, TRAVEL / 2, FRAMES)[:, None, None]
+def draw_disc(colour: tuple[int, int, int], path: ArrayLike, radius: float = RADIUS) -> Frames:
+    """`path` [F, 2] gives the disc's centre in each frame, in pixels right of and below the middle."""
+    right, down = np.asarray(path).T[..., None, None]
     y, x = np.mgrid[:SIDE, :SIDE] - (SIDE - 1) / 2
-    right, down = DIRECTIONS[direction]
-    distance = np.hypot(x - offset[0] - right * along, y - offset[1] - down * along)
-    cover = np.clip(RADIUS + 0.5 - distance, 0, 1)[..., None]
+    cover = np.clip(radius + 0.5 - np.hypot(x - right, y - down), 0, 1)[..., None]
     frames: Frames = np.rint(cover * colour + (1 - cover) * BACKGROUND).astype(np.uint8)
     return frames
 
 
-def write_balls(folder: Path, takes: int = 3) -> None:
-    """`takes` clips of each colour and direction, with sidecar captions."""
+def draw_ball(
+    colour: tuple[int, int, int], direction: str, offset: tuple[float, float] = (0, 0), radius: float = RADIUS
+) -> Frames:
+    """A ball whose straight path is centred `offset` pixels (right, down) from the middle."""
+    along = np.linspace(-TRAVEL / 2, TRAVEL / 2, FRAMES)
+    return draw_disc(colour, np.outer(along, DIRECTIONS[direction]) + offset, radius)
+
+
+def write_balls(folder: Path, takes: int = 3, *, controls: bool = False) -> None:
+    """`takes` clips of each colour and direction, with sidecar captions and perhaps control videos."""
     jitter = random.Random(0)
     for take, colour, direction in itertools.product(range(takes), COLOURS, DIRECTIONS):
         offset = (jitter.uniform(-3, 3), jitter.uniform(-3, 3))
         path = folder / f"{colour}-{direction}-{take}.mp4"
         write_mp4(path, draw_ball(COLOURS[colour], direction, offset), FPS)
         path.with_suffix(".txt").write_text(caption(colour, direction) + "\n")
+        if controls:
+            write_mp4(
+                folder / "control" / path.name, draw_ball(MARKER, direction, offset, MARKER_RADIUS), FPS
+            )

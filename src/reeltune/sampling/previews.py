@@ -1,10 +1,8 @@
 """The decode stage's videos from a model that is still training."""
 
-from pathlib import Path
-
 import torch
 
-from reeltune.data.mp4 import write_mp4
+from reeltune.data.pixels import Frames
 from reeltune.families.base import Family, Objective
 from reeltune.sampling.sampler import make_requests
 from reeltune.sampling.shots import planned_shots
@@ -20,18 +18,18 @@ class Previews:
         self._shots = planned_shots(ws, family, record.bucket)
         self._requests = make_requests(ws, family, self._shots, record.fps, ws.settings.decode)
 
-    def write(self, objective: Objective, folder: Path) -> list[Path]:
-        """Always from the same noise. The model, the global generators and the device stay as they were."""
-        was_training, device = objective.training, self._family.device
-        paths = [folder / shot.file_name(number) for number, shot in enumerate(self._shots)]
+    def videos(self, objective: Objective) -> dict[str, Frames]:
+        """By file name, always from the same noise. The model and the global generators stay as they were."""
+        family, was_training, videos = self._family, objective.training, {}
         try:
-            with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-                for path, shot, request in zip(paths, self._shots, self._requests, strict=True):
-                    write_mp4(
-                        path, shot.beside(self._family.generate(objective.eval(), request)), request.fps
-                    )
+            with (
+                torch.no_grad(),
+                torch.random.fork_rng([family.device] if family.device.type == "cuda" else []),
+            ):
+                for number, request in enumerate(self._requests):
+                    videos[self._shots[number].file_name(number)] = family.generate(objective.eval(), request)
         finally:
             objective.train(was_training)
-            for name in self._family.files.model.spec.video_encoders:
-                vars(self._family).pop(name, None)
-        return paths
+            for name in family.files.model.spec.video_encoders:  # training needs their room
+                vars(family).pop(name, None)
+        return videos
