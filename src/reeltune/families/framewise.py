@@ -1,5 +1,6 @@
 """An image VAE applied frame by frame, which gives the starter models real pixels on a CPU."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import torch
@@ -38,6 +39,11 @@ class FramewiseVAE(nn.Module):
         return cls(load_network(AutoencoderKL, files, "vae", torch.float32), pack)
 
     @property
+    def decoder(self) -> nn.Module:
+        decoder: nn.Module = self.image_vae.decoder
+        return decoder
+
+    @property
     def dtype(self) -> torch.dtype:
         return self.latents_std.dtype
 
@@ -58,6 +64,11 @@ class FramewiseVAE(nn.Module):
         chunks = nn.functional.pixel_shuffle(_as_images(latents), self.pack).split(FRAMES_AT_ONCE)
         images = torch.cat([self.image_vae.decode(chunk).sample for chunk in chunks])
         return (_as_video(images, len(latents)),)
+
+
+def per_frame(function: Callable[[Tensor], Tensor], video: Tensor) -> Tensor:
+    """Apply a function of images [N, C, H, W] to a video [B, C, F, H, W]."""
+    return _as_video(function(_as_images(video)), len(video))
 
 
 def _as_images(video: Tensor) -> Tensor:

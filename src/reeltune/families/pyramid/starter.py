@@ -1,0 +1,27 @@
+"""The untrained transformer of starter-pyramid."""
+
+import torch
+from diffusers import FluxTransformer2DModel
+
+from reeltune.families.framewise import LATENT_STD
+from reeltune.families.pyramid.flow import Normalisation
+
+NORMALISATION = Normalisation(first=(0, LATENT_STD), later=(0, LATENT_STD))
+# T5-small's features are faint, and their mean, which stands in for CLIP's pooled output, is fainter.
+TEXT_GAIN, POOLED_GAIN = 4.0, 16.0
+
+
+def make_transformer(channels: int, text_width: int) -> FluxTransformer2DModel:
+    """The same weights every time: this is the base that runs are compared with."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return FluxTransformer2DModel(
+            in_channels=4 * channels,
+            num_layers=1,
+            num_single_layers=2,
+            attention_head_dim=16,
+            num_attention_heads=4,
+            joint_attention_dim=text_width,
+            pooled_projection_dim=text_width,
+            axes_dims_rope=(4, 6, 6),
+        )

@@ -1,0 +1,60 @@
+from functools import partial
+
+from reeltune.data.balls import FPS
+from reeltune.data.mp4 import write_mp4
+from reeltune.families.nova import NOVAOptions
+from reeltune.families.nova.diffusion import DDPM, Flow
+from reeltune.families.nova.objective import NOVAObjective
+from reeltune.families.nova.transformer import NOVATransformer
+from tests.autoregressive.checkpoints import save_tiny_nova
+from tests.autoregressive.reference import REFERENCE
+from tests.families.cases import Case, Released
+from tests.support.videos import read_mp4
+
+# No stock pipeline runs NOVA: tests/autoregressive has its oracle and reloads its exports.
+SETTINGS = {"model.options": {"rounds": 3}}
+
+
+def lengthen(clips):
+    """A video of one frame has no duration."""
+    for path in clips.glob("*.mp4"):
+        write_mp4(path, read_mp4(path).repeat(2, axis=0), FPS)
+
+
+def released(preset, listing, diffusion):
+    config = REFERENCE[listing]["config"]
+    return Released(
+        preset=preset,
+        objective=lambda: NOVAObjective(NOVATransformer(**config), diffusion(), 1.0, NOVAOptions()),
+        text={"features": (40, 2560), "mask": (40,)},
+        lora_layers={
+            f"transformer.{encoder}.blocks.{block}.attn.{projection}"
+            for encoder, depth in (("video_encoder", 16), ("image_encoder", 32))
+            for block in range(depth)
+            for projection in ("qkv", "proj")
+        },
+        billions=REFERENCE[listing]["num_parameters"] / 1e9,
+    )
+
+
+CASES = [
+    Case(
+        name="nova-video",
+        save=save_tiny_nova,
+        shape=(9, 32, 64),
+        settings=SETTINGS,
+        released=(released("nova-0.6b", "nova_osp480", partial(DDPM, {})),),
+    ),
+    Case(
+        name="nova-image",
+        save=partial(save_tiny_nova, video=False),
+        shape=(1, 32, 64),
+        add_conditions=lengthen,
+        settings=SETTINGS,
+        released=(
+            released("nova-image-0.3b", "nova_w768_sdxl1024", Flow),
+            released("nova-image-0.6b", "nova_w1024_sdxl1024", Flow),
+            released("nova-image-1.4b", "nova_w1536_sdxl1024", Flow),
+        ),
+    ),
+]
