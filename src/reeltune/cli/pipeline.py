@@ -22,23 +22,34 @@ QUIET_PREFECT = {
 }
 
 
+def demo_settings() -> dict[str, Any]:
+    from reeltune.data.balls import PROMPTS
+
+    return {"decode.prompts": PROMPTS, "data.val_fraction": 0.15}
+
+
 @click.command()
 @click.argument("directory", default="reeltune-demo", type=click.Path(path_type=Path))
 @options.model
 @options.settings
 def demo(directory: Path, model: str | None, settings: dict[str, Any]) -> None:
     """Train the starter model on built-in clips."""
-    from reeltune.data.balls import PROMPTS, write_balls
+    from reeltune.data.balls import write_balls
 
     if not (directory / "params.yaml").exists():
         if not (directory / "clips").exists():
-            write_balls(directory / "clips")
-        defaults = {"decode.prompts": PROMPTS, "data.val_fraction": 0.15}
-        api.init(directory, directory / "clips", model=model, settings=defaults | settings)
+            write_balls(directory / "clips", controls=settings.get("model.task") == "pose")
+        api.init(directory, directory / "clips", model=model, settings=demo_settings() | settings)
     set_defaults(QUIET_PREFECT)
     _print_outcome(api.run(directory, settings=settings | ({"model.name": model} if model else {})))
     click.echo(f"\nVideos:  {directory / 'outputs/videos'}")
     click.echo(f"Curves:  cd {shlex.quote(str(directory))} && reeltune ui")
+
+
+def demo_settings() -> dict[str, Any]:
+    from reeltune.data.balls import PROMPTS
+
+    return {"decode.prompts": PROMPTS, "data.val_fraction": 0.15}
 
 
 @click.command()
@@ -53,11 +64,23 @@ def init(directory: Path, data: Path, model: str | None, settings: dict[str, Any
     click.echo(f"Next:     cd {shlex.quote(str(directory))} && reeltune run")
 
 
+def demo_settings() -> dict[str, Any]:
+    from reeltune.data.balls import PROMPTS
+
+    return {"decode.prompts": PROMPTS, "data.val_fraction": 0.15}
+
+
 @click.command()
 def sync() -> None:
     """Take in changes to the dataset."""
     api.sync()
     click.echo("The workspace is in step with its dataset.")
+
+
+def demo_settings() -> dict[str, Any]:
+    from reeltune.data.balls import PROMPTS
+
+    return {"decode.prompts": PROMPTS, "data.val_fraction": 0.15}
 
 
 @click.command()
@@ -72,6 +95,12 @@ def run(until: str | None, settings: dict[str, Any], as_json: bool) -> None:
         click.echo(json.dumps(outcome, indent=2))
     else:
         _print_outcome(outcome)
+
+
+def demo_settings() -> dict[str, Any]:
+    from reeltune.data.balls import PROMPTS
+
+    return {"decode.prompts": PROMPTS, "data.val_fraction": 0.15}
 
 
 @click.command()
