@@ -165,7 +165,7 @@ def _comparable(call, noiseless):
         arguments["unmasked text"] = arguments.pop("encoder_hidden_states")[mask.bool()]
     if arguments["timestep"].unique().numel() == 1:  # the same for every token
         arguments["timestep"] = call.timestep
-    return arguments
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def _close(expected, actual):

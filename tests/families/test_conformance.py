@@ -180,7 +180,9 @@ def test_a_preset_runs_at_its_released_size(name):
 
     def empty(shapes):
         return {
-            key: torch.empty(1, *shape, device="meta", dtype=torch.bool if key == "mask" else None)
+            key: torch.empty(
+                1, *shape, device="meta", dtype=torch.bool if key in ("mask", "visible") else None
+            )
             for key, shape in shapes.items()
         }
 

@@ -92,6 +92,8 @@ class Objective(nn.Module, ABC):
 class Family(ABC):
     """One pinned model on one device. Encoders load on first use and stay frozen."""
 
+    vae: Any  # a cached property, with its decoding half in `decoder`
+
     def __init__(self, files: ModelFiles, latents: LatentSettings, device: torch.device) -> None:
         self.files = files
         self.latent_settings = latents

@@ -1,7 +1,7 @@
 """What is known about a family without loading it: plain data, free of torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -89,6 +89,23 @@ TASK_INPUTS: Mapping[Task, Mapping[str, bool]] = {
     "pose": {"control": True, "image": True},
     "trajectory": {"control": True, "image": False},
 }
+
+
+def check_task(task: Task, possible: Sequence[Task], checkpoint: str) -> None:
+    if task not in possible:
+        raise UserError(
+            f"model.task: {task} does not suit {checkpoint} checkpoint. "
+            f"Use {' or '.join(possible)}, or set model.name to one that was made for {task}."
+        )
+
+
+def check_fit(component: str, gives: int | None, takes: int) -> None:
+    """That an encoder's output is as wide as the transformer's input."""
+    if gives not in (None, takes):
+        raise UserError(
+            f"The {component} gives {gives} channels, but the transformer takes {takes}. "
+            "Check that model.name and model.components are parts of one model."
+        )
 
 
 class FamilySpec(ABC):

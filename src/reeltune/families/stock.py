@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import T5EncoderModel
 
 from reeltune.data.pixels import Frames, Pixels
+from reeltune.errors import UserError
 from reeltune.families.base import Family, Request, Tensors
 from reeltune.families.loading import encoder_dtype, load_network, load_tokenizer, tiling, wants_tiling
 from reeltune.families.tensors import pad_tokens, posterior, to_frames, to_video
@@ -23,7 +24,7 @@ def first_image(pixels: Pixels) -> Frames:
 class StockFamily(Family):
     vae_class: ClassVar[Any]
     text_encoder_class: ClassVar[Any] = T5EncoderModel
-    text_length: ClassVar[int]  # in tokens, as the pipeline pads and cuts them
+    text_length: int  # in tokens, as the pipeline pads and cuts them
 
     @cached_property
     def vae(self) -> Any:
@@ -79,6 +80,15 @@ class StockFamily(Family):
         )
         features = self.text_encoder(tokens.input_ids.to(self.device))[0][0].cpu()
         return {"features": features, "mask": tokens.attention_mask[0].bool()}
+
+    def ready_text(self, features: Tensor, mask: Tensor | None) -> Tensors:
+        entry = super().ready_text(features, mask)
+        if len(entry["features"]) > self.text_length:
+            raise UserError(
+                f"Ready text features have {len(entry['features'])} tokens, but this model takes at most "
+                f"{self.text_length}. Encode the captions with its own pipeline."
+            )
+        return entry
 
     def sample(self, pipeline: Any, request: Request, dtype: torch.dtype, **arguments: Any) -> Tensor:
         """Run a pipeline on cached text, in the transformer's `dtype`, up to its normalised latents."""

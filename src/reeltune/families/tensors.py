@@ -1,6 +1,7 @@
 """Tensor steps that every family takes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +40,21 @@ def posterior(moments: Tensor, generators: Generators | None = None) -> Tensor:
         return mean
     std = (0.5 * log_variance.clamp(-30, 20)).exp()
     return mean + std * normal(mean.shape[1:], generators, mean.device)
+
+
+class LatentStatistics:
+    """The mean and deviation of each latent channel, from a VAE's config. Latents are [B, C, f, h, w]."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.mean = torch.tensor(config["latents_mean"]).view(-1, 1, 1, 1)
+        self.std = torch.tensor(config["latents_std"]).view(-1, 1, 1, 1) / config.get("scaling_factor", 1)
+
+    def normalise(self, raw: Tensor) -> Tensor:
+        mean, std = (values.to(raw.device, non_blocking=True) for values in (self.mean, self.std))
+        return (raw - mean) / std
+
+    def restore(self, latents: Tensor) -> Tensor:
+        return latents * self.std.to(latents.device) + self.mean.to(latents.device)
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The models that the conformance suite runs. Every module here lists its own in `CASES`."""
 
 import importlib
+import math
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ import torch
 
 @dataclass(frozen=True, kw_only=True)
 class Released:
-    """A preset at its released size. Shapes are those of one cache entry; a `mask` is boolean."""
+    """A preset at its released size. Shapes are of one cache entry; `mask` and `visible` are boolean."""
 
     preset: str
     objective: Callable  # () -> Objective, called on the meta device
@@ -71,4 +72,13 @@ def sharpen(encoder, last_layer, channels, gain):
         if name.endswith("bias"):
             weight.zero_()
     last_layer.weight[:channels] *= gain
-    last_layer.bias[channels:] = -8
+    if last_layer.bias is not None:
+        last_layer.bias[channels:] = -8
+
+
+def latent_statistics(channels):
+    """For a VAE's config. Far from 0 and 1, which would hide a skipped normalisation."""
+    return {
+        "latents_mean": [0.5 * math.sin(channel + 1) for channel in range(channels)],
+        "latents_std": [0.6 + 0.2 * math.cos(channel) for channel in range(channels)],
+    }

@@ -1,0 +1,107 @@
+"""A ControlNet that reads point tracks, and the way its residuals enter a stock transformer."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from diffusers.models.autoencoders.autoencoder_kl_cogvideox import CogVideoXCausalConv3d, CogVideoXDownBlock3D
+from torch import Tensor, nn
+
+WIDTHS = (16, 16, 32, 32, 64)
+GROUPS = 8
+
+
+class TrackEncoder(nn.Module):
+    """Maps [B, C, F, H, W] to the size of their video's latent, compressing as the VAE does."""
+
+    def __init__(self, channels: int, latent_channels: int) -> None:
+        super().__init__()
+        self.conv_in = CogVideoXCausalConv3d(channels, WIDTHS[0], kernel_size=3)
+        self.down_blocks = nn.ModuleList(
+            CogVideoXDownBlock3D(
+                *widths,
+                temb_channels=0,
+                num_layers=3,
+                resnet_groups=GROUPS,
+                add_downsample=depth < 3,
+                compress_time=depth < 2,
+            )
+            for depth, widths in enumerate(itertools.pairwise(WIDTHS))
+        )
+        self.norm_out = nn.GroupNorm(GROUPS, WIDTHS[-1])
+        self.conv_out = _zeroed(CogVideoXCausalConv3d(WIDTHS[-1], latent_channels, kernel_size=3))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        hidden = self.conv_in(maps)[0]
+        for block in self.down_blocks:
+            hidden = block(hidden)[0]
+        latents: Tensor = self.conv_out(nn.functional.silu(self.norm_out(hidden)))[0]
+        return latents
+
+
+class ControlNet(nn.Module):
+    """Starts as a copy of the base's first blocks, whose outputs pass through layers of zeros."""
+
+    def __init__(self, base: Any, layers: int, channels: int) -> None:
+        super().__init__()
+        width = base.config.num_attention_heads * base.config.attention_head_dim
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            self.encoder = TrackEncoder(channels, base.config.out_channels)
+            self.blocks = copy.deepcopy(base.transformer_blocks[:layers])
+            self.projections = nn.ModuleList(_zeroed(nn.Linear(width, width)) for _ in self.blocks)
+        self.patch_embed = copy.deepcopy(base.patch_embed)
+        self.time_embedding = copy.deepcopy(base.time_embedding)
+        self.time_proj = copy.deepcopy(base.time_proj)
+
+    def forward(self, control: Tensor, inputs: dict[str, Any]) -> list[Tensor]:
+        """Residuals [B, tokens, D] from encoded tracks [B or 1, f, C, h, w] and the base's own arguments."""
+        latents, text = inputs["hidden_states"], inputs["encoder_hidden_states"]
+        image_channels = latents.shape[2] - control.shape[2]
+        tokens = self.patch_embed(text, latents + nn.functional.pad(control, (0, 0, 0, 0, 0, image_channels)))
+        text, video = tokens[:, : text.shape[1]], tokens[:, text.shape[1] :]
+        time = self.time_embedding(self.time_proj(inputs["timestep"]))
+        residuals = []
+        for block, projection in zip(self.blocks, self.projections, strict=True):
+            video, text = block(video, text, time, inputs["image_rotary_emb"])
+            residuals.append(projection(video))
+        return residuals
+
+
+@contextmanager
+def steered(base: Any, controlnet: ControlNet, control: Tensor) -> Iterator[None]:
+    """Within this, `base` adds the ControlNet's residuals to the video tokens after its first blocks."""
+    blocks = base.transformer_blocks
+
+    def with_residual(block: nn.Module, residual: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        video, text = block(*args, **kwargs)
+        return video + residual.to(video.dtype), text
+
+    def prepare(_: nn.Module, args: Any, inputs: dict[str, Any]) -> None:
+        with computing_like(inputs["hidden_states"]):
+            residuals = controlnet(control, inputs)
+        # Shadowing the list leaves the blocks alone, so they can be checkpointed, compiled or sharded.
+        steering = [partial(with_residual, *pair) for pair in zip(blocks, residuals, strict=False)]
+        vars(base)["transformer_blocks"] = [*steering, *blocks[len(steering) :]]
+
+    try:
+        with base.register_forward_pre_hook(prepare, with_kwargs=True):
+            yield
+    finally:
+        vars(base).pop("transformer_blocks", None)
+
+
+def computing_like(inputs: Tensor) -> Any:
+    """The ControlNet's weights are float32, while a pipeline gives its inputs in the base's type."""
+    is_half = inputs.dtype != torch.float32
+    return torch.autocast(inputs.device.type, inputs.dtype) if is_half else nullcontext()
+
+
+def _zeroed(layer: nn.Module) -> nn.Module:
+    for weight in layer.parameters():
+        nn.init.zeros_(weight)
+    return layer

@@ -1,0 +1,51 @@
+"""Following points through a clip with pyramidal Lucas–Kanade, which needs no weights."""
+
+import zlib
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from reeltune.data.pixels import Frames, Tracks
+
+CELLS = {"sparse": 4, "dense": 7}  # along each side
+PATCH = 8
+ROUND_TRIP_PIXELS = 1.0  # a point that is followed back to further than this from its start is lost
+
+
+def query_points(image: NDArray[np.uint8], density: str) -> NDArray[np.float32]:
+    """[N, 2]: a patch of pixels in each cell of a grid. The image seeds their places, so clips differ."""
+    cells, places = CELLS[density], np.random.default_rng(zlib.crc32(image.tobytes()))
+    cell = np.array([image.shape[1], image.shape[0]]) // cells
+    side = min(PATCH, *cell)
+    corners = np.argwhere(np.ones((cells, cells))) * cell + places.integers(
+        cell - side + 1, size=(cells**2, 2)
+    )
+    return (corners[:, None] + np.argwhere(np.ones((side, side)))).reshape(-1, 2).astype(np.float32)
+
+
+def track(frames: Frames, queries: NDArray[np.float32]) -> Tracks:
+    """A point is lost for good once it leaves the picture, lacks texture or cannot be followed back."""
+    grey = [cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in frames]
+    last_pixel = np.array(grey[0].shape[::-1]) - 1
+    points = np.repeat(queries[None], len(frames), axis=0)
+    visible = np.zeros(points.shape[:2], dtype=bool)
+    visible[0] = True
+    for now in range(1, len(frames)):
+        points[now] = points[now - 1]
+        if not (alive := np.flatnonzero(visible[now - 1])).size:
+            continue
+        start = points[now - 1, alive]
+        moved, found = _follow(grey[now - 1], grey[now], start)
+        back, found_back = _follow(grey[now], grey[now - 1], moved)
+        inside = ((moved > -0.5) & (moved < last_pixel + 0.5)).all(axis=1)
+        kept = found & found_back & inside & (np.linalg.norm(back - start, axis=1) < ROUND_TRIP_PIXELS)
+        points[now, alive[kept]], visible[now, alive[kept]] = moved[kept], True
+    return Tracks(points + 0.5, visible)  # OpenCV counts from the first pixel's centre, not its corner
+
+
+def _follow(
+    first: NDArray[np.uint8], second: NDArray[np.uint8], points: NDArray[np.float32]
+) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    moved, status, _ = cv2.calcOpticalFlowPyrLK(first, second, points, None, winSize=(15, 15), maxLevel=3)
+    return moved, status[:, 0] == 1

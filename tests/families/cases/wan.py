@@ -1,0 +1,141 @@
+from functools import partial
+
+import torch
+from diffusers import (
+    AutoencoderKLWan,
+    UniPCMultistepScheduler,
+    WanImageToVideoPipeline,
+    WanPipeline,
+    WanTransformer3DModel,
+)
+from transformers import CLIPImageProcessor, CLIPVisionConfig, CLIPVisionModel, UMT5Config, UMT5EncoderModel
+
+from reeltune.families.tensors import LatentStatistics
+from reeltune.families.wan.objective import TwoExpertObjective, WanObjective
+from tests.families.cases import Case, Released, attention_layers, latent_statistics, sharpen
+from tests.support.checkpoints import TEXT_CONFIG, TRANSFORMER_SIZE, tiny_tokenizer
+
+VAE_5B = {
+    "is_residual": True,
+    "in_channels": 12,
+    "out_channels": 12,
+    "patch_size": 2,
+    "scale_factor_spatial": 16,
+}
+
+
+def save(folder, channels=16, in_channels=16, clip=False, boundary=None):
+    torch.manual_seed(0)
+    is_5b = channels == 48
+    size = {"base_dim": 4, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1, **(VAE_5B if is_5b else {})}
+    vae = AutoencoderKLWan(z_dim=channels, **size, **latent_statistics(channels))
+    sharpen(vae.encoder, vae.quant_conv, channels, gain=4)
+    transformer = partial(
+        WanTransformer3DModel,
+        **TRANSFORMER_SIZE,
+        **({"image_dim": 16, "added_kv_proj_dim": 32} if clip else {}),
+        in_channels=in_channels,
+        out_channels=channels,
+        text_dim=32,
+        freq_dim=32,
+        ffn_dim=32,
+    )
+    parts = {
+        "tokenizer": tiny_tokenizer(),
+        "text_encoder": UMT5EncoderModel(UMT5Config(**TEXT_CONFIG)),
+        "vae": vae,
+        "scheduler": UniPCMultistepScheduler(
+            prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3
+        ),
+        "transformer": transformer(),
+        "transformer_2": transformer() if boundary else None,
+    }
+    if clip:
+        layers = {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+        }
+        parts["image_encoder"] = CLIPVisionModel(CLIPVisionConfig(**layers, image_size=28, patch_size=14))
+        parts["image_processor"] = CLIPImageProcessor(size={"height": 28, "width": 28}, do_center_crop=False)
+    pipeline = WanPipeline if in_channels == channels else WanImageToVideoPipeline
+    pipeline(**parts, boundary_ratio=boundary, expand_timesteps=is_5b).save_pretrained(folder)
+
+
+def released(preset, billions, conditions=lambda *size: {}, boundary=None, **config):
+    def objective():
+        channels = config.get("out_channels", 16)
+        statistics = LatentStatistics(latent_statistics(channels))
+        if boundary is None:
+            return WanObjective(WanTransformer3DModel(**config), statistics)
+        experts = [WanTransformer3DModel(**config) for _ in range(2)]
+        return TwoExpertObjective(*experts, boundary, statistics)
+
+    networks = ["transformer", "transformer_2"] if boundary else ["transformer"]
+    layers = [attention_layers(f"{name}.blocks", config.get("num_layers", 40)) for name in networks]
+    return Released(
+        preset=preset,
+        objective=objective,
+        text={"features": (40, 4096)},
+        conditions=conditions,
+        lora_layers=set().union(*layers),
+        billions=billions,
+    )
+
+
+def case(name, task, checkpoint, *sizes, shape=(9, 32, 48)):
+    pipeline = WanImageToVideoPipeline if task == "i2v" else WanPipeline
+    return Case(
+        name=name,
+        task=task,
+        save=partial(save, **checkpoint),
+        shape=shape,
+        stock=pipeline.from_pretrained,
+        tolerance=0.03,  # UniPC rounds its timesteps to integers
+        released=sizes,
+    )
+
+
+def grey_padded(*size):
+    return {"image": (32, *size)}
+
+
+def with_clip(*size):
+    return grey_padded(*size) | {"image_features": (257, 1280)}
+
+
+SMALL = {"num_attention_heads": 12, "num_layers": 30, "ffn_dim": 8960}
+I2V = {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120}
+TI2V = {"num_attention_heads": 24, "num_layers": 30, "ffn_dim": 14336, "in_channels": 48, "out_channels": 48}
+
+CASES = [
+    case("wan2.1-t2v", "t2v", {}, released("wan-t2v-1.3b", 1.42, **SMALL), released("wan-t2v-14b", 14.3)),
+    case(
+        "wan2.1-i2v",
+        "i2v",
+        {"in_channels": 36, "clip": True},
+        *(released(f"wan-i2v-14b-{size}", 16.4, with_clip, **I2V) for size in ("480p", "720p")),
+    ),
+    case("wan2.2-t2v", "t2v", {"boundary": 0.875}, released("wan2.2-t2v-a14b", 28.6, boundary=0.875)),
+    case(
+        "wan2.2-i2v",
+        "i2v",
+        {"in_channels": 36, "boundary": 0.9},
+        released("wan2.2-i2v-a14b", 28.6, grey_padded, boundary=0.9, in_channels=36),
+    ),
+    case(
+        "wan5b-t2v",
+        "t2v",
+        {"channels": 48, "in_channels": 48},
+        released("wan2.2-ti2v-5b", 5, **TI2V),
+        shape=(9, 32, 64),
+    ),
+    case(
+        "wan5b-i2v",
+        "i2v",
+        {"channels": 48, "in_channels": 48},
+        released("wan2.2-ti2v-5b", 5, lambda frames, *size: {"image": (96, 1, *size)}, **TI2V),
+        shape=(9, 32, 64),
+    ),
+]
