@@ -21,15 +21,20 @@ class Draw:
     example: Example
     caption: str
     quantile: float
-    generator: torch.Generator
+    seed: int
+
+    @property
+    def generator(self) -> torch.Generator:
+        """A new one each time, so that running the sample again repeats its noise."""
+        return torch.Generator().manual_seed(self.seed)
 
 
 def draw(example: Example, seed: int, step: int, place: int, caption_dropout: float) -> Draw:
     choices = random.Random(derive_seed("sample", seed, step, place))
     caption = choices.choice(example.captions)
     is_dropped = choices.random() < caption_dropout
-    generator = torch.Generator().manual_seed(choices.getrandbits(63))
-    return Draw(example, "" if is_dropped else caption, choices.random(), generator)
+    noise_seed = choices.getrandbits(63)
+    return Draw(example, "" if is_dropped else caption, choices.random(), noise_seed)
 
 
 def noise_levels(quantiles: Tensor, shape: Shape, objective: Objective, settings: TrainSettings) -> Tensor:

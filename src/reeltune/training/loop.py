@@ -1,71 +1,69 @@
-"""The training loop."""
+"""The training loop. Every rank runs it."""
 
-from collections.abc import Callable
-from pathlib import Path
-
-import torch
-from accelerate import Accelerator
+from contextlib import closing, nullcontext
+from typing import TypedDict
 
 from reeltune.console import progress
-from reeltune.data.batches import batch_stream
-from reeltune.families.base import default_device, load_family
-from reeltune.training.draws import draw, noise_levels
-from reeltune.training.export import export
-from reeltune.training.loader import Loader
+from reeltune.tracking.live import LiveRun
+from reeltune.training.backends import kernels
+from reeltune.training.memory import explaining_out_of_memory
+from reeltune.training.meter import Meter
 from reeltune.training.model_record import ModelRecord
-from reeltune.training.optimiser import learning_rate, make_optimiser
-from reeltune.training.precision import autocast, compute_dtype
-from reeltune.training.scores import summarise, validation_examples
-from reeltune.training.trainable import trainable_objective, trainable_weights
-from reeltune.training.validation import score
+from reeltune.training.parallel import Parallel
+from reeltune.training.session import Session
+from reeltune.training.stopping import stop_requests
 from reeltune.workspace.layout import Workspace
 
 
-def train(
-    ws: Workspace, record: ModelRecord, folder: Path, report: Callable[[int, dict[str, float]], None]
-) -> None:
-    """Train and export to `folder`, calling `report(step, metrics)` on the way."""
-    settings, recipe = ws.settings, ws.settings.train
-    dtype = compute_dtype(recipe.precision, default_device())
-    accelerator = Accelerator(
-        mixed_precision="fp16" if dtype == torch.float16 else "no", cpu=default_device().type == "cpu"
-    )
-    device = accelerator.device
-    family = load_family(ws.model_files(), settings.latents, device)
-    objective = trainable_objective(family, recipe, dtype, settings.seed).to(device).train()
-    model, optimiser = accelerator.prepare(objective, make_optimiser(objective, recipe))
-    loader = Loader.of(ws)
-    batches = batch_stream(ws.examples("train"), recipe.batch_size, settings.seed)
-    held_out = validation_examples(ws.examples(), settings.validation)
+class Outcome(TypedDict):
+    is_finished: bool
+    summary: str
+    run_id: str | None
 
-    def validate(step: int) -> None:
-        scores = score(objective, held_out, loader, settings.validation, device, dtype)
-        report(step, summarise(scores, settings.validation))
 
-    validate(0)
-    recent, note = [], ""
-    with progress("Training", recipe.steps) as advance:
-        for step, rows in zip(range(1, recipe.steps + 1), batches, strict=False):
-            draws = [draw(row, settings.seed, step, i, recipe.caption_dropout) for i, row in enumerate(rows)]
-            batch = loader.load(rows, [d.caption for d in draws], device)
-            levels = noise_levels(torch.tensor([d.quantile for d in draws]), batch.shape, objective, recipe)
-            with autocast(device, dtype):
-                loss = model(batch, levels, [d.generator for d in draws]).total.mean()
-            accelerator.backward(loss)
-            if recipe.max_grad_norm:
-                accelerator.clip_grad_norm_(model.parameters(), recipe.max_grad_norm)
-            for group in optimiser.param_groups:
-                group["lr"] = learning_rate(step, recipe)
-            optimiser.step()
-            optimiser.zero_grad()
+def train(ws: Workspace) -> Outcome:
+    """Train from wherever the store has got to, until the end or until asked to stop."""
+    recipe, record = ws.settings.train, ModelRecord.of(ws)
+    with kernels(recipe), explaining_out_of_memory(recipe):
+        parallel = Parallel(recipe)
+        with LiveRun(ws, record) if parallel.is_first else nullcontext() as tracked:
+            session = Session(ws, record, parallel, tracked)
+            if not session.is_done:
+                take_steps(session)
+            summary = session.finish() if session.is_done else f"Stopped after step {session.progress.step}"
+            if tracked and not session.is_done:
+                tracked.close("KILLED")
+    return Outcome(is_finished=session.is_done, summary=summary, run_id=tracked.id if tracked else None)
 
-            recent.append(loss.detach())
-            is_last = step == recipe.steps
-            if is_last or step % recipe.log_every == 0:
-                mean = torch.stack(recent).mean().item()
-                report(step, {"train_loss": mean, "lr": learning_rate(step, recipe)})
-                recent, note = [], f"loss {mean:.4f}"
-            if is_last or (recipe.validate_every and step % recipe.validate_every == 0):
-                validate(step)
-            advance(note)
-    export(objective, trainable_weights(objective), record, folder)
+
+def take_steps(session: Session) -> None:
+    trainer, journal, recipe = session.trainer, session.journal, session.recipe
+    done, meter = session.progress.step, Meter(trainer.device)
+
+    def is_due(every: int) -> bool:
+        return every > 0 and session.progress.step % every == 0
+
+    with (
+        stop_requests() as should_stop,
+        closing(session.feed.steps(done)) as steps,
+        progress("Training", recipe.steps, done) as advance,
+    ):
+        for step in steps:
+            journal.note(step, trainer.step(step))
+            meter.count(step)
+            if is_due(recipe.log_every):
+                journal.log_losses()
+                session.report(step.number, meter.read())
+            if is_due(recipe.validate_every):
+                session.validate()
+                meter.restart()
+            advance(session.note())
+
+            is_leaving = trainer.parallel.anyone(should_stop()) or session.is_done
+            if is_leaving or (is_due(recipe.checkpoint_every) and journal.last_step_was_sound()):
+                session.checkpoint()
+                if not trainer.parallel.anyone(should_stop()):
+                    session.make_samples()
+                meter.restart()
+            if is_leaving:
+                break

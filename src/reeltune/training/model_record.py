@@ -9,7 +9,7 @@ from reeltune.config.train import TrainSettings
 from reeltune.models.pin import PinnedModel
 from reeltune.sampling.choices import commonest_bucket
 from reeltune.tables import Record, read_record
-from reeltune.training.fingerprint import data_digest, fingerprint
+from reeltune.training.fingerprint import data_digest, decisive_recipe, fingerprint, initial_digest
 from reeltune.workspace.layout import Workspace
 
 FILE = "reeltune.json"
@@ -19,7 +19,7 @@ class ModelRecord(Record):
     fingerprint: str
     base: PinnedModel
     latents: LatentSettings
-    train: TrainSettings  # neutral settings are at their defaults
+    train: TrainSettings  # neutral settings are at their defaults, and `init_from` is a digest
     seed: int
     fps: float
     bucket: Shape  # the most used one, and so the default size to generate
@@ -28,12 +28,13 @@ class ModelRecord(Record):
 
     @classmethod
     def of(cls, ws: Workspace) -> Self:
-        settings, examples = ws.settings, ws.examples("train")
+        settings, rows, initial = ws.settings, ws.examples(), initial_digest(ws)
+        examples = [row for row in rows if row.split == "train"]
         return cls(
-            fingerprint=fingerprint(settings, ws.model, examples),
+            fingerprint=fingerprint(settings, ws.model, rows, initial=initial),
             base=ws.model,
             latents=settings.latents,
-            train=TrainSettings.model_validate(settings.train.decisive()),
+            train=TrainSettings.model_validate(decisive_recipe(settings, initial)),
             seed=settings.seed,
             fps=settings.data.fps,
             bucket=commonest_bucket(examples),

@@ -14,4 +14,5 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+    # The cache would hold a copy of every trained weight, and make a recomputation differ from its pass.
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)

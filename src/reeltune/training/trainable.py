@@ -18,7 +18,15 @@ def lora_config(objective: Objective, settings: TrainSettings) -> LoraConfig:
 
 def trainable_objective(family: Family, settings: TrainSettings, dtype: torch.dtype, seed: int) -> Objective:
     """The model before its first step, on the CPU. What trains is float32; what is frozen is `dtype`."""
-    objective = family.objective(dtype if settings.mode == "lora" else torch.float32).requires_grad_(False)
+    objective = family.objective(dtype if settings.mode == "lora" else torch.float32)
+    if settings.mode == "full" and not objective.networks and dtype != torch.float32:
+        del objective  # only additions train, so the base need not be held in float32
+        objective = family.objective(dtype)
+    return make_trainable(objective, settings, seed)
+
+
+def make_trainable(objective: Objective, settings: TrainSettings, seed: int) -> Objective:
+    objective.requires_grad_(False)
     for name in objective.networks:
         network = objective.get_submodule(name)
         if settings.mode == "lora":
@@ -34,11 +42,7 @@ def trainable_objective(family: Family, settings: TrainSettings, dtype: torch.dt
 
 
 def _add_lora(network: torch.nn.Module, config: LoraConfig, seed: int) -> None:
-    try:
-        matches = any(re.fullmatch(config.target_modules, name) for name, _ in network.named_modules())
-    except re.error as error:
-        raise UserError(f"train.lora_targets is not a regular expression: {error}.") from None
-    if not matches:
+    if not any(re.fullmatch(config.target_modules, name) for name, _ in network.named_modules()):
         example = [name for name, layer in network.named_modules() if isinstance(layer, torch.nn.Linear)]
         raise UserError(f"train.lora_targets matches no layer. Names look like {example[len(example) // 2]}.")
     with torch.random.fork_rng(devices=[]):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from reeltune.config.settings import parse
 from reeltune.console import log, show_log, terminal
-from reeltune.errors import UserError
+from reeltune.errors import UserError, explained_storage_errors
 from reeltune.training.ranks.job import Ending, Job
 from reeltune.workspace.layout import Workspace
 
@@ -63,7 +63,8 @@ def main() -> None:
     job, rank = Job.read(Path(sys.argv[1])), int(os.environ["RANK"])
     _open_log(job, rank)
     try:
-        ending = Ending(kind="returned", value=run(job, rank))
+        with explained_storage_errors(job.call.root):
+            ending = Ending(kind="returned", value=run(job, rank))
     except UserError as error:
         ending = Ending(kind="refused", value=str(error))
     except KeyboardInterrupt:

@@ -1,0 +1,111 @@
+import json
+import time
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+from safetensors.torch import load_file
+
+from reeltune.config.train import TrainSettings
+from reeltune.families.base import load_family
+from reeltune.stages import run_stage
+from reeltune.store.entries import entry_path, read_entry, write_entry
+from reeltune.training.feed import Feed
+from reeltune.training.loader import CPU, Loader
+from reeltune.training.model_record import ModelRecord
+from reeltune.training.parallel import Parallel
+from reeltune.training.precision import compute_dtype
+from reeltune.training.runs import RunFolder
+from reeltune.training.trainable import trainable_objective
+from reeltune.training.trainer import Trainer
+from reeltune.workspace.layout import Workspace
+
+
+class Crash(BaseException):
+    """Stands for the death of the process."""
+
+
+def crash(*_):
+    raise Crash
+
+
+def configured(root, settings):
+    ws = Workspace(root)
+    ws.save_settings(ws.with_overrides(settings))
+    return ws
+
+
+def train(ws, settings=None):
+    ws.save_settings(ws.with_overrides(settings or {}))
+    return run_stage(ws, "train")
+
+
+def run_folder(ws):
+    return RunFolder.of(ws, ModelRecord.of(ws))
+
+
+@contextmanager
+def watching_steps(actions=None):
+    """Yields the numbers of the steps taken, and calls `actions[number]()` just before that step."""
+    taken, step = [], Trainer.step
+
+    def watched(trainer, upcoming):
+        (actions or {}).get(upcoming.number, lambda: None)()
+        taken.append(upcoming.number)
+        return step(trainer, upcoming)
+
+    with patch.object(Trainer, "step", watched):
+        yield taken
+
+
+def files_in(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def outputs(ws):
+    return files_in(ws.trained_model) | {"history": ws.history.read_bytes()}
+
+
+def weights_in(folder):
+    files = sorted(path for path in folder.rglob("*.safetensors") if "comfyui" not in path.parts)
+    assert files
+    return {f"{path.name}:{name}": tensor for path in files for name, tensor in load_file(path).items()}
+
+
+def curve(history, name):
+    return {row["step"]: row[name] for row in json.loads(history.read_bytes()) if name in row}
+
+
+def poison(ws, example):
+    """Put a NaN into a sample's cached latent."""
+    entry = read_entry(path := entry_path(ws.latents, example.key))
+    entry["moments"].view(-1)[0] = torch.nan
+    write_entry(path, example.key, entry)
+
+
+def make_trainer(ws, **changes):
+    """A trainer and its steps, without a session around them."""
+    recipe = TrainSettings(**ws.settings.train.model_dump() | changes)
+    parallel, dtype = Parallel(recipe), compute_dtype(recipe.precision, CPU)
+    objective = trainable_objective(load_family(ws.model_files(), ws.settings.latents), recipe, dtype, 0)
+    feed = Feed(ws.examples("train"), Loader.of(ws), objective, recipe, 0, parallel.place, CPU)
+    return Trainer(objective, recipe, 0, parallel, dtype, feed.largest()), feed
+
+
+def gradients(trainer, feed):
+    """Those of each step, as the optimiser gets them."""
+    seen = []
+    trainer.optimiser.adamw.register_step_pre_hook(
+        lambda *_: seen.append({name: weight.grad.clone() for name, weight in trainer.weights.items()})
+    )
+    for step in feed.steps(0):
+        trainer.step(step)
+    return seen
+
+
+def wait_for(condition, seconds=600):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return result
