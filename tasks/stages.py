@@ -2,49 +2,72 @@
 
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
+from prefect.exceptions import TerminationSignal
+from prefect.runtime import flow_run
 
-from reeltune.environment import child_environment
-from reeltune.errors import StageFailed, UserError
+from reeltune.errors import StageFailed, Unreachable, UserError
+from reeltune.processes import tethered
+from reeltune.tracking import FLOW_RUN_ID, FLOW_RUN_URL
 from reeltune.workspace import dvc
 from reeltune.workspace.layout import Workspace
 from reeltune.workspace.outcome import StageOutcome, is_due, stage_outcome
-from reeltune.workspace.reports import UNDER_FLOW, log_path, read_report, report_path
+from reeltune.workspace.remote import without_logins
+from reeltune.workspace.reports import UNDER_FLOW, StageReport, log_path, read_report, report_path
 
 
 @task(cache_policy=NO_CACHE)
-def reproduce(root: Path, stage: str) -> StageOutcome:
+def reproduce(root: Path, stage: str, may_be_stale: bool) -> StageOutcome:
     ws, started = Workspace(root), time.monotonic()
-    force = ["--force"] if is_due(ws, stage) else []
+    force = is_due(ws, stage)
     if stage != "publish":  # its report is also the note of which run is current
         report_path(ws, stage).unlink(missing_ok=True)
-    log = log_path(ws, stage)
-    log.parent.mkdir(parents=True, exist_ok=True)
-    log.write_bytes(b"")
-    exit_code = _run_and_relay([*dvc.COMMAND, "repro", "--single-item", *force, stage], root, log)
-
-    report = read_report(ws, stage) if exit_code or log.stat().st_size else None
-    if report and report.error:
-        raise UserError(report.error)
-    if exit_code:
-        raise StageFailed(f"The {stage} stage failed; its output is above. Finished work is kept.")
+    report = _run(ws, stage, force) if may_be_stale or force else None
     if not report:
         get_run_logger().info("%s is up to date.", stage)
     return stage_outcome(ws, stage, report, time.monotonic() - started)
 
 
-def _run_and_relay(command: list[str], root: Path, log: Path) -> int:
+def _run(ws: Workspace, stage: str, force: bool) -> StageReport | None:
+    """The stage's report; None if DVC had no need to run it."""
+    log = log_path(ws, stage)
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.write_bytes(b"")
+    link = {FLOW_RUN_ID: flow_run.id, FLOW_RUN_URL: without_logins(flow_run.ui_url or "")}
+    process = dvc.start_stage(ws.root, stage, force=force, **link, **{UNDER_FLOW: "1"})
+    with tethered(process.pid):
+        try:
+            _relay(process, log)
+        finally:
+            _stop(process)
+
+    report = read_report(ws, stage) if process.returncode or log.stat().st_size else None
+    if report and report.error:
+        raise (Unreachable if report.is_transient else UserError)(report.error)
+    if process.returncode:
+        raise StageFailed(f"The {stage} stage failed; its output is above. Finished work is kept.")
+    return report
+
+
+def _relay(process: subprocess.Popen[bytes], log: Path) -> None:
     """The stage keeps the terminal for its progress bars; Prefect gets the lines of its log file."""
-    logger, environment = get_run_logger(), child_environment(**{UNDER_FLOW: "1"})
-    process = subprocess.Popen(command, cwd=root, env=environment, stdout=subprocess.DEVNULL)
-    with process, log.open(encoding="utf-8", errors="replace") as lines:
+    with log.open(encoding="utf-8", errors="replace") as lines:
         while True:
             has_ended = process.poll() is not None
             for line in lines.readlines():
-                logger.info("%s", line.rstrip())
+                get_run_logger().info("%s", line.rstrip())
             if has_ended:
-                return process.returncode
+                return
             time.sleep(0.05)
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """Wait while the stage saves. A second Ctrl-C reaches it from the terminal, and is its to act on."""
+    process.terminate()
+    while process.poll() is None:
+        with suppress(KeyboardInterrupt, TerminationSignal):
+            process.wait()

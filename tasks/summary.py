@@ -5,6 +5,8 @@ from typing import Any
 
 from prefect.artifacts import create_markdown_artifact
 
+from reeltune.tracking.client import run_url
+
 
 def publish_summary(outcome: dict[str, Any]) -> None:
     rows = [
@@ -12,7 +14,8 @@ def publish_summary(outcome: dict[str, Any]) -> None:
         for name, stage in outcome["stages"].items()
     ]
     table = "\n".join(["| Stage | Status | Seconds | Result |", "|---|---|--:|---|", *rows])
-    run = f"\n\nMLflow run: `{outcome['run_id']}`" if outcome["run_id"] else ""
+    run_id = outcome["run_id"]
+    run = f"\n\nMLflow run: [{run_id}]({run_url(run_id)})" if run_id else ""
     create_markdown_artifact(table + run, key="reeltune-summary", description="What each stage did")
 
 

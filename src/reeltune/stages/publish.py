@@ -3,9 +3,9 @@
 import json
 
 from reeltune.tracking import gate
-from reeltune.tracking.client import connect
+from reeltune.tracking.client import connect, store_id
 from reeltune.tracking.provenance import describe
-from reeltune.tracking.registry import CHAMPION, aliases, register
+from reeltune.tracking.registry import CHAMPION, MODEL_VERSION, aliases, register
 from reeltune.tracking.runs import Run
 from reeltune.training.model_record import ModelRecord
 from reeltune.workspace.layout import Workspace
@@ -25,7 +25,7 @@ def run(ws: Workspace) -> StageReport:
                 tracked.log_path(path, name)
         version = register(tracked, ws)
         decision = gate.decide(client, ws, version)
-        tracked.set_tags(decision | {"reeltune.model_version": f"{version.name}/{version.version}"})
+        tracked.set_tags(decision | {MODEL_VERSION: str(version.version), gate.EXAM: gate.exam(ws)})
         tracked.set_status("FINISHED")
         champion = (aliases(client, version.name) or {}).get(CHAMPION)
 
@@ -37,4 +37,4 @@ def run(ws: Workspace) -> StageReport:
         summary = f"{title} was the champion before; `reeltune promote {version.version}` makes it so again"
     else:
         summary = f"{title} is registered, not promoted: {reason}"
-    return StageReport(summary=summary, run_id=tracked.id)
+    return StageReport(summary=summary, run_id=tracked.id, store=store_id(ws))

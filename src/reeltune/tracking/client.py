@@ -9,16 +9,15 @@ from typing import Any
 
 from filelock import FileLock
 
+from reeltune.digests import digest
 from reeltune.environment import set_defaults
-from reeltune.errors import UserError
+from reeltune.errors import Unreachable, UserError
 from reeltune.files import replacing
 from reeltune.workspace.layout import Workspace
+from reeltune.workspace.remote import without_logins
 
 PROBE_SECONDS = 10
-
-
-class Unreachable(UserError):
-    """A server did not answer. Trying again later may work."""
+UI_PORT = 5000
 
 
 def local_database(ws: Workspace) -> Path:
@@ -35,9 +34,16 @@ def server_url() -> str | None:
     return without_logins(uri).rstrip("/") if uri.startswith(("http://", "https://")) else None
 
 
-def without_logins(text: str) -> str:
-    """`text` without the `user:password@` of any address in it."""
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+def run_url(run_id: str) -> str:
+    """Where a browser finds the run. Inside a container network that differs from the tracking address."""
+    base = os.environ.get("REELTUNE_MLFLOW_URL") or server_url() or f"http://127.0.0.1:{UI_PORT}"
+    return f"{base.rstrip('/')}/#/runs/{run_id}"
+
+
+def store_id(ws: Workspace) -> str:
+    """Changes when runs would go elsewhere, as they do when the local database has been deleted."""
+    shared = without_logins(os.environ.get("MLFLOW_TRACKING_URI", ""))
+    return digest(shared or local_database(ws).exists())
 
 
 @contextmanager

@@ -50,11 +50,11 @@ def decide(client: Any, ws: Workspace, version: Any) -> dict[str, str]:
         return (aliases(client, version.name) or {}).get(CHAMPION)
 
     scores = list(read_table(ws.validation / "scores.jsonl", Score))
-    tag({KIND: _kind(ws), **({LOSS: repr(_mean(scores)), EXAM: _exam(ws)} if scores else {})})
+    tag({KIND: _kind(ws), **({LOSS: repr(_mean(scores)), EXAM: exam(ws)} if scores else {})})
     recorded = {key: value for key, value in version.tags.items() if key.startswith("gate.")}
     while True:
         number = holder()
-        contest = digest(number, _exam(ws), float(ws.settings.publish.margin))
+        contest = digest(number, exam(ws), float(ws.settings.publish.margin))
         # A former champion is not promoted again, or any rerun would undo a rollback.
         is_settled = recorded.get("gate.decision") == "promoted" or version.tags.get(CONTEST) == contest
         if is_settled or number == str(version.version):
@@ -83,7 +83,7 @@ def _judge(client: Any, ws: Workspace, scores: list[Score], champion: Any | None
             f"the champion, {rival}, has another base model, task or encoding, so their losses cannot "
             "be compared; give this model its own publish.model_name",
         )
-    if champion.tags.get(EXAM) == _exam(ws):
+    if champion.tags.get(EXAM) == exam(ws):
         return _compare(scores, float(champion.tags[LOSS]), rival, margin)
 
     folder = download_model(client, ws, champion)
@@ -118,7 +118,7 @@ def _kind(ws: Workspace) -> str:
     )
 
 
-def _exam(ws: Workspace) -> str:
+def exam(ws: Workspace) -> str:
     samples = [(example.key, example.captions[0]) for example in _held_out(ws)]
     code = (stamp("embeddings"), stamp("validate"))
     settings = ws.settings

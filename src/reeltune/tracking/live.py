@@ -13,11 +13,12 @@ from mlflow.system_metrics.metrics.disk_monitor import DiskMonitor
 from mlflow.system_metrics.metrics.gpu_monitor import GPUMonitor
 
 from reeltune.console import log
-from reeltune.tracking.client import connect, without_logins
+from reeltune.tracking.client import connect
 from reeltune.tracking.provenance import describe
-from reeltune.tracking.runs import Run
+from reeltune.tracking.runs import Run, status_after
 from reeltune.training.model_record import ModelRecord
 from reeltune.workspace.layout import Workspace
+from reeltune.workspace.remote import without_logins
 
 SECONDS_BETWEEN_BATCHES = 2
 SECONDS_BETWEEN_ATTEMPTS = 30
@@ -60,7 +61,7 @@ class LiveRun:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.close("FINISHED" if kind is None else "FAILED" if issubclass(kind, Exception) else "KILLED")
+        self.close(status_after(kind))
 
     def _keep_trying(self) -> None:
         has_warned = False

@@ -8,14 +8,14 @@ from mlflow.entities import Dataset, DatasetInput, InputTag
 
 from reeltune.digests import digest
 from reeltune.stamps import STAGES, stamp
+from reeltune.tracking import FLOW_RUN_ID, FLOW_RUN_URL
 from reeltune.tracking.runs import CONTENT, Run
 from reeltune.training.model_record import ModelRecord
 from reeltune.workspace import dvc, lineage
 from reeltune.workspace.git import git
 from reeltune.workspace.layout import Workspace
 
-# The flow sets these for its stages.
-FLOW_RUN_ID, FLOW_RUN_URL = "REELTUNE_FLOW_RUN_ID", "REELTUNE_FLOW_RUN_URL"
+NOTE = "mlflow.note.content"
 
 
 def describe(run: Run, ws: Workspace, record: ModelRecord, last_done: str) -> None:
@@ -24,7 +24,7 @@ def describe(run: Run, ws: Workspace, record: ModelRecord, last_done: str) -> No
     latents = digest(sorted({example.key for example in ws.examples("train")}))
     run.log_params({"data_digest": record.data_digest, "latent_digest": latents})
     first_seen = {key: value for key, value in _origin(ws, record).items() if key not in run.tags}
-    run.set_tags(first_seen | _flow_link())
+    run.set_tags(first_seen | _flow_link(run))
     _log_inputs(run, ws)
     if last_done == "decode" or CONTENT + lineage.ARTIFACT not in run.tags:
         run.log_path(lineage.record(ws, last_done), lineage.ARTIFACT)
@@ -44,9 +44,13 @@ def _origin(ws: Workspace, record: ModelRecord) -> dict[str, str]:
     return {key: value for key, value in tags.items() if value}
 
 
-def _flow_link() -> dict[str, str]:
-    tags = {"prefect.flow_run_id": os.environ.get(FLOW_RUN_ID), "prefect.url": os.environ.get(FLOW_RUN_URL)}
-    return {key: value for key, value in tags.items() if value}
+def _flow_link(run: Run) -> dict[str, str]:
+    if not (flow_run := os.environ.get(FLOW_RUN_ID)):
+        return {}
+    tags, opening = {"prefect.flow_run_id": flow_run}, "[Prefect flow run]"
+    if (url := os.environ.get(FLOW_RUN_URL)) and run.tags.get(NOTE, opening).startswith(opening):
+        tags[NOTE] = "\n".join([f"{opening}({url})", *run.tags.get(NOTE, "").split("\n")[1:]])
+    return tags
 
 
 def _log_inputs(run: Run, ws: Workspace) -> None:

@@ -1,5 +1,8 @@
 """Registered model versions and their aliases."""
 
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +13,12 @@ from reeltune.digests import Memo
 from reeltune.errors import UserError
 from reeltune.files import replacing
 from reeltune.tracking.client import connect, every
-from reeltune.tracking.runs import Run, content_digest
+from reeltune.tracking.runs import FINGERPRINT, Run, content_digest
+from reeltune.workspace import lineage
 from reeltune.workspace.layout import Workspace
 
 CHAMPION = "champion"
+MODEL_VERSION = "reeltune.model_version"  # tag of a run
 WEIGHTS = "reeltune.weights"  # tag: the digest of a run's first weights, or of a version's
 
 
@@ -61,6 +66,48 @@ def require_version(client: Any, name: str, reference: str) -> Any:
     known = [*(aliases(client, name) or {}), *(str(v.version) for v in versions(client, name)[-10:])]
     remedy = f"Use one of: {', '.join(known)}." if known else "`reeltune run` registers the first."
     raise UserError(f"The registered model {name} has no version or alias {reference}. {remedy}")
+
+
+def promote(ws: Workspace, reference: str) -> tuple[str, str | None]:
+    """Make a version the champion without asking the gate. Returns its number and the former champion's."""
+    name = ws.settings.publish.model_name
+    with connect(ws) as client:
+        number = str(require_version(client, name, reference).version)
+        former = (aliases(client, name) or {}).get(CHAMPION)
+        client.set_registered_model_alias(name, CHAMPION, number)
+    return number, former
+
+
+def find_run(client: Any, ws: Workspace, reference: str) -> Any:
+    """The run with this id, start of an id or name, or the run behind a version or alias."""
+    if version := find_version(client, ws.settings.publish.model_name, reference):
+        return client.get_run(version.run_id)
+    found = [
+        run
+        for run in trainings(client, ws)
+        if reference == run.info.run_name or (len(reference) >= 6 and run.info.run_id.startswith(reference))
+    ]
+    if not found and re.fullmatch("[0-9a-f]{32}", reference):  # in another experiment, perhaps
+        with suppress(MlflowException):
+            return client.get_run(reference)
+    if len(found) != 1:
+        raise UserError(
+            f"{reference} names {len(found) or 'no'} runs. Give a run's id or name, or a model's version or "
+            "alias; `reeltune compare` lists the latest."
+        )
+    return found[0]
+
+
+def trainings(client: Any, ws: Workspace) -> Iterator[Any]:
+    """The experiment's training runs, newest first."""
+    if experiment := client.get_experiment_by_name(ws.settings.publish.experiment):
+        yield from every(client.search_runs, [experiment.experiment_id], f"tags.`{FINGERPRINT}` LIKE '%'")
+
+
+def download_lineage(client: Any, run: Any, folder: Path) -> bool:
+    """Whether the run has a lineage, which is then in `folder`."""
+    download(client, f"{run.info.artifact_uri}/{lineage.ARTIFACT}", folder)
+    return (folder / lineage.INDEX).exists()
 
 
 def fetch_model(ws: Workspace, reference: str) -> Path:

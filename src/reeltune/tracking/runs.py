@@ -42,6 +42,10 @@ def run_name(record: ModelRecord) -> str:
     return f"{model}-{train.mode}-lr{train.lr:g}-{train.steps}steps-{record.fingerprint[:6]}"
 
 
+def status_after(error: type[BaseException] | None) -> str:
+    return "FINISHED" if error is None else "FAILED" if issubclass(error, Exception) else "KILLED"
+
+
 def content_digest(path: Path, memo: Memo, pattern: str = "*") -> str:
     files = [path] if path.is_file() else [file for file in path.rglob(pattern) if file.is_file()]
     return digest({file.relative_to(path).as_posix(): memo.sha256(file) for file in files})

@@ -1,26 +1,77 @@
 """Calling DVC. Whatever changes the workspace runs as a process, because DVC's locks are per process."""
 
 import json
+import os
+import re
+import shutil
 import subprocess
 import sys
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from reeltune.config.params import load_yaml
+from reeltune.console import log
 from reeltune.environment import child_environment
 from reeltune.errors import UserError
 
 COMMAND = [sys.executable, "-m", "dvc"]
+STAGE_LOCK = ".reeltune/stage.lock"  # held for as long as a flow's stage runs
 
 
 def call(root: Path, *arguments: str) -> str:
+    _recover(root)
     result = subprocess.run(
         [*COMMAND, *arguments], cwd=root, env=child_environment(), capture_output=True, text=True, check=False
     )
     if result.returncode:
         raise UserError(f"`dvc {' '.join(arguments)}` failed in {root}:\n{result.stderr.strip()}")
     return result.stdout
+
+
+def start_stage(root: Path, stage: str, *, force: bool, **variables: str) -> subprocess.Popen[bytes]:
+    """Start `dvc repro` for one stage. SIGTERM to the process reaches the stage."""
+    if bash := shutil.which("bash"):
+        variables["SHELL"] = bash  # it becomes the command that it runs, where dash would stand in between
+    command = [sys.executable, "-P", "-m", f"{__name__}_repro", STAGE_LOCK, "--single-item", stage]
+    return subprocess.Popen(
+        [*command, *(["--force"] if force else [])],
+        cwd=root,
+        env=child_environment(**variables),
+        stdout=subprocess.DEVNULL,
+    )
+
+
+def _recover(root: Path) -> None:
+    """Get past what a killed run leaves: a stage that is still saving, and locks that name dead processes."""
+    if "DVC_STAGE" in os.environ:
+        return
+    if (root / STAGE_LOCK).exists():
+        try:
+            with FileLock(root / STAGE_LOCK, timeout=0):
+                pass
+        except Timeout:
+            log.info("A stage of an interrupted run is still saving its work; waiting for it.")
+            with FileLock(root / STAGE_LOCK):
+                pass
+    # DVC takes a zombie, or a stranger with a recycled id, for the holder, and fails on a half-written file.
+    locks = root / ".dvc/tmp/rwlock"
+    if locks.exists():
+        text = locks.read_text()
+        holders = {int(pid) for pid in re.findall(r'"pid": (\d+)', text)}
+        if (holders or not text.endswith("}")) and not any(map(_is_dvc, holders)):
+            locks.unlink(missing_ok=True)
+
+
+def _is_dvc(pid: int) -> bool:
+    import psutil
+
+    try:
+        return any("dvc" in word for word in psutil.Process(pid).cmdline())
+    except psutil.Error as error:
+        return isinstance(error, psutil.AccessDenied)
 
 
 def status(root: Path) -> dict[str, Any]:
@@ -52,10 +103,36 @@ def cached_files(root: Path, *outputs: Path) -> dict[str, Path]:
     listings = [md5 for output in outputs if (md5 := locked.get(output.relative_to(root).as_posix()))]
     if not listings:
         return {}
+    cache = Cache(root)
+    return {name: cache.path(md5) for listing in listings for name, md5 in cache.listing(listing).items()}
+
+
+def hashes_in_history(root: Path) -> set[str]:
+    """What the workspace, any git commit or any DVC experiment refers to."""
     from dvc.repo import Repo
 
     with Repo(str(root)) as repo:
-        locate = repo.cache.local.oid_to_path
-        paths = [path for md5 in listings if (path := Path(locate(md5))).is_file()]
-        files = [file for path in paths for file in json.loads(path.read_bytes())]
-        return {file["relpath"]: Path(locate(file["md5"])) for file in files}
+        used = repo.used_objs(all_commits=True, all_experiments=True, force=True)
+        return {found.value for hashes in used.values() for found in hashes}
+
+
+class Cache:
+    """DVC's cache of a workspace, read by hash."""
+
+    def __init__(self, root: Path) -> None:
+        from dvc.repo import Repo
+
+        with Repo(str(root)) as repo:
+            self.folder = Path(repo.cache.local.path)
+
+    def path(self, md5: str) -> Path:
+        return self.folder / md5[:2] / md5[2:]
+
+    def listing(self, md5: str) -> dict[str, str]:
+        """A folder's hashes by file name; empty if `md5` is a file's, or is not in the cache."""
+        if not md5.endswith(".dir") or not self.path(md5).is_file():
+            return {}
+        return {file["relpath"]: file["md5"] for file in json.loads(self.path(md5).read_bytes())}
+
+    def is_complete(self, md5: str) -> bool:
+        return all(self.path(part).is_file() for part in (md5, *self.listing(md5).values()))

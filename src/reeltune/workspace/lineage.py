@@ -45,3 +45,9 @@ def dataset_entry(folder: Path) -> dict[str, Any] | None:
     path = load_yaml(folder / INDEX)["dataset"]
     dependencies = locked_stages(folder).get("ingest", {}).get("deps", [])
     return next((dict(entry) for entry in dependencies if entry["path"] == path), None)
+
+
+def hashes(folder: Path) -> set[str]:
+    stages = locked_stages(folder).values()
+    entries = [entry for stage in stages for entry in (*stage.get("deps", []), *stage.get("outs", []))]
+    return {entry["md5"] for entry in entries if "md5" in entry}

@@ -1,6 +1,7 @@
 """The workspace's copy of the dataset."""
 
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 from reeltune.console import log, track
@@ -8,40 +9,70 @@ from reeltune.data.layouts import dataset_files, is_media
 from reeltune.digests import Memo
 from reeltune.errors import UserError
 from reeltune.files import PARTIAL, replacing
+from reeltune.workspace.bucket_source import BucketSource
 from reeltune.workspace.layout import Workspace
 
 
-def has_clips(folder: Path | None) -> bool:
-    return folder is not None and any(map(is_media, dataset_files(folder)))
+@dataclass(frozen=True)
+class FolderSource:
+    folder: Path
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    def names(self) -> list[str]:
+        return [name for name in dataset_files(self.folder) if (self.folder / name).is_file()]
+
+    def sha256(self, name: str, memo: Memo) -> str:
+        return memo.sha256(self.folder / name)
+
+    def copy(self, name: str, target: Path, memo: Memo) -> None:
+        shutil.copyfile(self.folder / name, target)
+
+
+def is_url(location: object) -> bool:
+    return isinstance(location, str) and "://" in location
+
+
+def has_clips(place: Path | str | None) -> bool:
+    """`place` is a folder or a bucket's address."""
+    names = BucketSource(str(place)).names() if is_url(place) else dataset_files(Path(place)) if place else []
+    return any(map(is_media, names))
 
 
 def update_snapshot(ws: Workspace) -> None:
     """Copy in what changed at the source. A missing or empty source leaves the snapshot as it is."""
-    source = ws.source
-    if source and has_clips(source):
-        if ws.dataset == ws.snapshot != source:
-            with Memo(ws.memo) as memo:
-                _mirror(source, ws.snapshot, memo)
+    location = ws.settings.data.source
+    source: BucketSource | FolderSource | None = None
+    if location and is_url(location):
+        source = BucketSource(location)
+    elif ws.source and ws.source != ws.dataset:
+        source = FolderSource(ws.source)
+    if source and any(map(is_media, names := source.names())):
+        with Memo(ws.memo) as memo:
+            _mirror(source, names, ws.snapshot, memo)
         return
-    problem = "holds no clips" if source and source.exists() else "does not exist"
+    problem = "does not exist" if not is_url(location) and ws.source and not ws.source.exists() else None
+    where = f"{source or ws.dataset} {problem or 'holds no clips'}"
     if not has_clips(ws.dataset):
         raise UserError(
-            f"data.source: {source or 'the folder'} {problem}, and the workspace has no copy of it. "
+            f"data.source: {where}, and the workspace has no copy of it. "
             "Set data.source to your clips, or run `dvc pull` in a clone."
         )
     if source:
-        log.warning("data.source: %s %s, so the snapshot in data/raw is used as it is.", source, problem)
+        log.warning("data.source: %s, so the snapshot in data/raw is used as it is.", where)
 
 
-def _mirror(source: Path, snapshot: Path, memo: Memo) -> None:
-    wanted, present = set(dataset_files(source)), set(dataset_files(snapshot))
+def _mirror(source: BucketSource | FolderSource, names: list[str], snapshot: Path, memo: Memo) -> None:
+    present = set(dataset_files(snapshot))
+    gone = present - set(names)
+    for path in [*(snapshot / name for name in gone), *snapshot.rglob(f"{PARTIAL}*")]:
+        path.unlink(missing_ok=True)
     copied = 0
-    for name in track(sorted(wanted), "Syncing", len(wanted)):
-        if name not in present or memo.sha256(source / name) != memo.sha256(snapshot / name):
+    for name in track(names, "Syncing", len(names)):
+        if name not in present or source.sha256(name, memo) != memo.sha256(snapshot / name):
             with replacing(snapshot / name) as partial:
-                shutil.copyfile(source / name, partial)
+                source.copy(name, partial, memo)
             copied += 1
-    for path in [*(snapshot / name for name in present - wanted), *snapshot.rglob(f"{PARTIAL}*")]:
-        path.unlink()
-    if copied or present - wanted:
-        log.info("sync: copied %d files, removed %d", copied, len(present - wanted))
+    if copied or gone:
+        log.info("sync: copied %d files, removed %d", copied, len(gone))

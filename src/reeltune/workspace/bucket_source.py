@@ -1,0 +1,73 @@
+"""A dataset in an S3 bucket. Credentials and endpoint come from the usual AWS variables and files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from reeltune.data.layouts import is_dataset_file
+from reeltune.digests import Memo, digest
+from reeltune.errors import Unreachable, UserError
+from reeltune.workspace.remote import TRANSIENT
+
+
+class BucketSource:
+    def __init__(self, url: str) -> None:
+        if not url.startswith("s3://") or "@" in url.split("/")[2] or not url.split("/")[2]:
+            raise UserError("data.source must be a folder or s3://BUCKET/PREFIX, with no login in it.")
+        try:
+            from s3fs import S3FileSystem
+        except ImportError:
+            raise UserError(f"data.source: {url} needs the s3 extra: pip install '.[s3]'") from None
+        self._url, self._prefix = url, url.removeprefix("s3://").rstrip("/") + "/"
+        self._fs = S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
+
+    def __str__(self) -> str:
+        return self._url
+
+    @cached_property
+    def _objects(self) -> dict[str, Any]:
+        with self._explained():
+            try:
+                found = self._fs.find(self._prefix, detail=True)
+            except FileNotFoundError:
+                return {}
+        named = {k.removeprefix(self._prefix): v for k, v in found.items() if k.startswith(self._prefix)}
+        # A key is any text, so one that would lead out of the snapshot is not taken for a file name.
+        return {
+            name: info
+            for name, info in named.items()
+            if not {"", ".", ".."} & set(name.split("/")) and "\\" not in name and is_dataset_file(name)
+        }
+
+    def names(self) -> list[str]:
+        return sorted(self._objects)
+
+    def _version(self, name: str) -> str:
+        info = self._objects[name]
+        return digest(self._prefix, name, info.get("ETag"), info["size"], str(info.get("LastModified")))
+
+    def sha256(self, name: str, memo: Memo) -> str | None:
+        """Known only for a version of the object that was downloaded before."""
+        known: str | None = memo.get(self._version(name))
+        return known
+
+    def copy(self, name: str, target: Path, memo: Memo) -> None:
+        with self._explained():
+            self._fs.get_file(self._prefix + name, str(target))
+        memo.put(self._version(name), memo.sha256(target))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        try:
+            yield
+        except (OSError, BotoCoreError, ClientError) as error:
+            if getattr(error, "filename", None) or "No space left" in str(error):
+                raise  # this machine's disk
+            raise (Unreachable if TRANSIENT.search(str(error)) else UserError)(
+                f"data.source: {self} cannot be read: {str(error).rstrip('.')}. Check your AWS credentials and "
+                "AWS_ENDPOINT_URL, or work from the snapshot with -S data.source=null."
+            ) from None
