@@ -21,7 +21,7 @@ SECONDS_TO_START, SECONDS_TO_STOP = 300, 20
 
 @contextmanager
 def tethered(pid: int) -> Iterator[None]:
-    """Send SIGTERM to `pid`, or to the group `-pid`, if this process dies within the block, however it dies."""
+    """Send SIGTERM to `pid`, or to the group `-pid`, if this process is killed within the block."""
     if os.name != "posix":
         yield
         return

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from reeltune.data.layouts import is_dataset_file
+from reeltune.data.layouts import LEFTOVER_FOLDERS
 from reeltune.digests import Memo, digest
 from reeltune.errors import Unreachable, UserError
 from reeltune.workspace.remote import TRANSIENT
@@ -38,7 +38,9 @@ class BucketSource:
         return {
             name: info
             for name, info in named.items()
-            if not {"", ".", ".."} & set(name.split("/")) and "\\" not in name and is_dataset_file(name)
+            if not {"", ".", ".."} & set(name.split("/"))
+            and "\\" not in name
+            and not LEFTOVER_FOLDERS & set(name.split("/")[:-1])
         }
 
     def names(self) -> list[str]:
@@ -68,6 +70,6 @@ class BucketSource:
             if getattr(error, "filename", None) or "No space left" in str(error):
                 raise  # this machine's disk
             raise (Unreachable if TRANSIENT.search(str(error)) else UserError)(
-                f"data.source: {self} cannot be read: {str(error).rstrip('.')}. Check your AWS credentials and "
-                "AWS_ENDPOINT_URL, or work from the snapshot with -S data.source=null."
+                f"data.source: {self} cannot be read: {str(error).rstrip('.')}. Check your AWS credentials "
+                "and AWS_ENDPOINT_URL, or work from the snapshot with -S data.source=null."
             ) from None

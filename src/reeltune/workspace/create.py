@@ -16,17 +16,18 @@ from reeltune.workspace import code_stamps, dvc
 from reeltune.workspace.git import ensure_identity, git
 from reeltune.workspace.layout import Workspace
 from reeltune.workspace.prepare import checked_model, prepare
-from reeltune.workspace.snapshot import has_clips
+from reeltune.workspace.snapshot import has_clips, is_url
 
 IGNORED = ["/.reeltune/*", "!/.reeltune/stamps/", "/mlflow.db*", "/mlartifacts/", "/dvc_plots/", ".partial-*"]
 
 
-def create(directory: Path, data: Path, overrides: Mapping[str, Any]) -> Workspace:
+def create(directory: Path, data: str | Path, overrides: Mapping[str, Any]) -> Workspace:
     """Everything that the user may have got wrong is checked before the first file is written."""
-    ws, data = Workspace(directory), data.expanduser().resolve()
-    _check_places(ws, data)
+    ws = Workspace(directory)
+    source = _checked_source(ws, data)
+    _check_place(ws)
     chosen = {key: anchored(key, value, ws.root) for key, value in overrides.items()}
-    settings = resolve({}, {**chosen, "data.source": _from_workspace(data, ws.root)}, ws.root)
+    settings = resolve({}, {**chosen, "data.source": source}, ws.root)
     with Memo() as memo:
         model = checked_model(ws, settings, memo)
 
@@ -59,7 +60,13 @@ def _from_workspace(path: Path, root: Path) -> str:
     return path.relative_to(root).as_posix() if path.is_relative_to(root) else str(path)
 
 
-def _check_places(ws: Workspace, data: Path) -> None:
+def _checked_source(ws: Workspace, location: str | Path) -> str:
+    """The dataset's place, as `data.source` holds it."""
+    if is_url(location):
+        if not has_clips(location):
+            raise UserError(f"--data: {location} holds no videos or images. Check the bucket and prefix.")
+        return str(location)
+    data = Path(location).expanduser().resolve()
     if not data.is_dir():
         raise UserError(f"--data: {data} is not a folder. Give the folder that holds your clips.")
     if not has_clips(data):
@@ -72,6 +79,10 @@ def _check_places(ws: Workspace, data: Path) -> None:
         raise UserError(
             f"--data: reeltune writes its own files to {data}. Rename that folder, say to `clips`."
         )
+    return _from_workspace(data, ws.root)
+
+
+def _check_place(ws: Workspace) -> None:
     if ws.root.exists() and not ws.root.is_dir():
         raise UserError(f"{ws.root} is a file. Give a folder for the workspace.")
     if ws.params.exists():

@@ -95,16 +95,18 @@ def locked_hashes(root: Path) -> dict[str, str]:
 
 
 def cached_files(root: Path, *outputs: Path) -> dict[str, Path]:
-    """The files of the last recorded version of folder outputs, by name, as paths into DVC's cache.
+    """The files of the last recorded version of outputs, by name, as paths into DVC's cache.
 
     DVC deletes outputs before it runs their stage, so this is where pulled work is found.
     """
     locked = locked_hashes(root)
-    listings = [md5 for output in outputs if (md5 := locked.get(output.relative_to(root).as_posix()))]
-    if not listings:
+    hashes = {out.name: md5 for out in outputs if (md5 := locked.get(out.relative_to(root).as_posix()))}
+    if not hashes:
         return {}
-    cache = Cache(root)
-    return {name: cache.path(md5) for listing in listings for name, md5 in cache.listing(listing).items()}
+    cache, files = Cache(root), {}
+    for name, md5 in hashes.items():
+        files |= cache.listing(md5) if md5.endswith(".dir") else {name: md5}
+    return {name: cache.path(md5) for name, md5 in files.items()}
 
 
 def hashes_in_history(root: Path) -> set[str]:

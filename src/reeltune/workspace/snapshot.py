@@ -21,7 +21,7 @@ class FolderSource:
         return str(self.folder)
 
     def names(self) -> list[str]:
-        return [name for name in dataset_files(self.folder) if (self.folder / name).is_file()]
+        return list(dataset_files(self.folder)) if self.folder.is_dir() else []
 
     def sha256(self, name: str, memo: Memo) -> str:
         return memo.sha256(self.folder / name)
@@ -34,10 +34,10 @@ def is_url(location: object) -> bool:
     return isinstance(location, str) and "://" in location
 
 
-def has_clips(place: Path | str | None) -> bool:
+def has_clips(place: Path | str) -> bool:
     """`place` is a folder or a bucket's address."""
-    names = BucketSource(str(place)).names() if is_url(place) else dataset_files(Path(place)) if place else []
-    return any(map(is_media, names))
+    source = BucketSource(str(place)) if is_url(place) else FolderSource(Path(place))
+    return any(map(is_media, source.names()))
 
 
 def update_snapshot(ws: Workspace) -> None:
@@ -64,7 +64,7 @@ def update_snapshot(ws: Workspace) -> None:
 
 
 def _mirror(source: BucketSource | FolderSource, names: list[str], snapshot: Path, memo: Memo) -> None:
-    present = set(dataset_files(snapshot))
+    present = set(FolderSource(snapshot).names())
     gone = present - set(names)
     for path in [*(snapshot / name for name in gone), *snapshot.rglob(f"{PARTIAL}*")]:
         path.unlink(missing_ok=True)

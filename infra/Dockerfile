@@ -1,0 +1,19 @@
+# The worker, and both servers at the versions that it was tested with. torch's wheels bring CUDA.
+FROM python:3.11-slim-bookworm
+
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends curl git \
+    && rm -rf /var/lib/apt/lists/*
+
+COPY pyproject.toml README.md /source/
+COPY flows /source/flows
+COPY tasks /source/tasks
+COPY src /source/src
+RUN pip install --no-cache-dir '/source[servers]'
+COPY infra/start.sh prefect.yaml /infra/
+
+# The worker runs as whoever owns the mounted workspace, so any user may write to this home.
+RUN useradd --create-home reeltune && chmod 1777 /home/reeltune
+ENV HOME=/home/reeltune USER=reeltune
+USER reeltune
+WORKDIR /home/reeltune
