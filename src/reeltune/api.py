@@ -14,7 +14,7 @@ def init(
     from reeltune.workspace.create import create
 
     overrides = {**(settings or {}), **({"model.name": model} if model else {})}
-    return create(Path(directory), Path(data), overrides).root
+    return create(Path(directory), data, overrides).root
 
 
 def sync(workspace: str | Path = ".") -> None:
@@ -48,9 +48,9 @@ def run(
                 ws, {stage: outcome.stage_outcome(ws, stage, None, 0) for stage in stages}
             )
 
-        from reeltune.flows.pipeline import pipeline
+        from reeltune.flows.pipeline import run_pipeline
 
-        return pipeline(str(ws.root), until)
+        return run_pipeline(ws.root, until)
 
 
 def generate(

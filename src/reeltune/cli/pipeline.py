@@ -54,10 +54,12 @@ def demo_settings() -> dict[str, Any]:
 
 @click.command()
 @click.argument("directory", type=click.Path(path_type=Path))
-@click.option("--data", required=True, type=click.Path(path_type=Path), help="The folder of captioned clips.")
+@click.option(
+    "--data", required=True, metavar="DATA", help="The folder (or s3:// prefix) of captioned clips."
+)
 @options.model
 @options.settings
-def init(directory: Path, data: Path, model: str | None, settings: dict[str, Any]) -> None:
+def init(directory: Path, data: str, model: str | None, settings: dict[str, Any]) -> None:
     """Make a workspace: git, DVC, params.yaml and dvc.yaml."""
     api.init(directory, data, model=model, settings=settings)
     click.echo(f"Settings: {directory / 'params.yaml'}")

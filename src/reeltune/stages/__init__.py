@@ -12,6 +12,7 @@ from reeltune.workspace.code_stamps import follow_installed_code
 from reeltune.workspace.layout import Workspace
 from reeltune.workspace.lock import hold
 from reeltune.workspace.reports import StageReport, log_path, report_path, write_report
+from reeltune.workspace.sharing import announce
 
 
 def run_stage(ws: Workspace, stage: str) -> StageReport:
@@ -21,6 +22,7 @@ def run_stage(ws: Workspace, stage: str) -> StageReport:
         try:
             with explained_storage_errors(ws.root):
                 follow_installed_code(ws)
+                announce(ws)
                 report: StageReport = importlib.import_module(f"{__name__}.{stage}").run(ws)
         except UserError as error:
             with suppress(OSError):  # the error may be that the disk is full

@@ -79,7 +79,8 @@ class Workspace:
     @property
     def source(self) -> Path | None:
         location = self.settings.data.source
-        return (self.root / Path(location).expanduser()).resolve() if location else None
+        is_folder = location and "://" not in location
+        return (self.root / Path(str(location)).expanduser()).resolve() if is_folder else None
 
     @property
     def dataset(self) -> Path:

@@ -6,7 +6,9 @@ from typing import Any
 from reeltune.errors import UserError, did_you_mean
 from reeltune.stamps import STAGES
 from reeltune.store.entries import SUFFIX
+from reeltune.tracking.client import store_id
 from reeltune.workspace.layout import Workspace
+from reeltune.workspace.remote import push_is_due
 from reeltune.workspace.reports import StageReport, read_report
 
 StageOutcome = dict[str, Any]
@@ -19,17 +21,17 @@ def stages_until(last: str | None) -> tuple[str, ...]:
 
 
 def has_work(ws: Workspace, stale: Collection[str], stages: Collection[str]) -> bool:
-    return any(stage in stale or is_due(ws, stage) for stage in stages)
+    return any(stage in stale or is_due(ws, stage) for stage in stages) or push_is_due(ws)
 
 
 def is_due(ws: Workspace, stage: str) -> bool:
-    """DVC cannot see MLflow: `publish` is also due where it has not succeeded yet, as in a clone."""
+    """DVC cannot see MLflow: `publish` is also due until it has succeeded with the store now in use."""
     return stage == "publish" and published_run(ws) is None
 
 
 def published_run(ws: Workspace) -> str | None:
     report = read_report(ws, "publish")
-    return report.run_id if report else None
+    return report.run_id if report and report.store == store_id(ws) else None
 
 
 def stage_outcome(ws: Workspace, stage: str, report: StageReport | None, seconds: float) -> StageOutcome:
