@@ -19,12 +19,14 @@ from reeltune.training.model_record import FILE, ModelRecord
 
 
 def load_export(objective: Objective, folder: Path, record: ModelRecord) -> None:
-    """Every file that the export wrote must be there."""
+    """Everything that the export wrote must be there."""
     is_lora = record.train.mode == "lora"
     with _explained(folder, "", " Run `dvc checkout`, or train again."):
         for name in objective.networks:
             if is_lora:
-                _load_lora(objective.get_submodule(name), folder / lora_file(name), record.base.spec)
+                network, path = objective.get_submodule(name), folder / lora_file(name)
+                if missing := _adapted_layers(network).keys() - _load_lora(network, path, record.base.spec):
+                    raise UserError(f"{path} lacks the layer {min(missing)}.")
             else:
                 _load_whole(objective.get_submodule(name), folder / full_file(name))
         for name in objective.additions:
@@ -87,21 +89,23 @@ def _load_whole(module: nn.Module, path: Path) -> None:
     """Tensor by tensor, so that memory never holds a second copy of the model."""
     state = module.state_dict()
     with safe_open(path, "pt") as file:
-        if differing := state.keys() ^ set(file.keys()):
+        stored = set(file.keys())
+        if differing := (dict(module.named_parameters()).keys() - stored) | (stored - state.keys()):
             raise UserError(f"{path} and this model have different weights, such as {min(differing)}.")
-        for key, target in state.items():
-            target.copy_(_fitting(file.get_tensor(key), target, key, path))
+        for key in stored:
+            state[key].copy_(_fitting(file.get_tensor(key), state[key], key, path))
 
 
 def _adapted_layers(network: nn.Module) -> dict[str, Any]:
     return {name: layer for name, layer in network.named_modules() if isinstance(layer, LoraLayer)}
 
 
-def _load_lora(network: nn.Module, path: Path, spec: FamilySpec) -> None:
-    """Into the network's adapters, or without any, merged into its weights."""
+def _load_lora(network: nn.Module, path: Path, spec: FamilySpec) -> set[str]:
+    """Into the network's adapters, or without any, merged into its weights. Returns the layers."""
     layers, adapted = dict(network.named_modules()), _adapted_layers(network)
     weighted = [name for name, layer in layers.items() if hasattr(layer, "weight")]
-    for name, update in read_lora(path, weighted, spec.comfyui_layer).items():
+    updates = read_lora(path, weighted, spec.comfyui_layer)
+    for name, update in updates.items():
         if name in adapted:
             _set_adapter(adapted[name], update, name, path)
         elif adapted:
@@ -110,6 +114,7 @@ def _load_lora(network: nn.Module, path: Path, spec: FamilySpec) -> None:
             weight = layers[name].get_parameter("weight")
             change = update.up_at(1).flatten(1) @ update.down.float().flatten(1)
             weight += _fitting(change, weight.flatten(1), name, path).view_as(weight)
+    return set(updates)
 
 
 def _set_adapter(layer: Any, update: Update, name: str, path: Path) -> None:
