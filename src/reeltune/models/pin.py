@@ -132,9 +132,3 @@ class ModelFiles:
                 "and run `reeltune sync`."
             )
         return path
-
-
-def pin_model(settings: ModelSettings, root: Path, memo: Memo, previous: PinnedModel | None) -> PinnedModel:
-    from reeltune.models import assemble
-
-    return assemble.pin_model(settings, root, memo, previous)

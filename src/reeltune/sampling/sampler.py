@@ -33,7 +33,8 @@ class Sampler:
         if recipe.mode != "lora" and settings.lora_strength != 1:
             log.warning("The LoRA strength has no effect: this model was trained in full.")
         requests = make_requests(self.ws, family, shots, self.record.fps, settings)
-        objective = load_trained(family, self.folder, compute_dtype(recipe.precision, family.device))
+        dtype = compute_dtype(recipe.precision, family.device)
+        objective = load_trained(family, self.folder, dtype, self.ws.settings.train)
         set_lora_strength(objective, settings.lora_strength)
         for request in requests:
             with leaving_for_the_decoder(objective.to(family.device), family):
@@ -73,7 +74,7 @@ def leaving_for_the_decoder(objective: Objective, family: Family) -> Iterator[No
         objective.to("cpu")
 
     with ExitStack() as hooks:
-        for name, module in family.vae.named_modules():  # type: ignore[attr-defined]
+        for name, module in family.vae.named_modules():
             if name.rpartition(".")[2] == "decoder":
                 hooks.enter_context(module.register_forward_pre_hook(leave))
         yield

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from reeltune.config.train import TrainSettings
 from reeltune.families.base import Family, Objective, Tensors
 from reeltune.files import replacing, write_json, write_text
 from reeltune.tables import write_record
 from reeltune.training.card import model_card
+from reeltune.training.frozen import shrink_frozen
 from reeltune.training.initial import load_export
 from reeltune.training.lora_files import for_comfyui, for_diffusers, updates_in
 from reeltune.training.model_folder import addition_file, comfyui_file, full_file, lora_file
@@ -40,8 +42,10 @@ def export(
         write_text(partial / "README.md", model_card(record, objective.networks, partial, metrics or {}))
 
 
-def load_trained(family: Family, folder: Path, dtype: torch.dtype) -> Objective:
-    """An exported model on the family's device, in eval mode."""
+def load_trained(
+    family: Family, folder: Path, dtype: torch.dtype, budget: TrainSettings | None = None
+) -> Objective:
+    """An exported model, ready for inference."""
     record = ModelRecord.read(folder)
     if record.train.mode == "lora":
         objective = trainable_objective(family, record.train, dtype, record.seed)
@@ -50,7 +54,18 @@ def load_trained(family: Family, folder: Path, dtype: torch.dtype) -> Objective:
         for name in objective.additions:
             objective.get_submodule(name).float()
     load_export(objective, folder, record)
-    return objective.requires_grad_(False).to(family.device).eval()
+    return for_inference(objective, family.device, budget)
+
+
+def for_inference(
+    objective: Objective, device: torch.device, budget: TrainSettings | None = None
+) -> Objective:
+    """Frozen and in eval mode, with no more weights on `device` than training by `budget` keeps there."""
+    objective.requires_grad_(False)
+    if budget:  # what fp8 saves is offloaded instead, so that the results stay those of the export
+        resident = (1 - budget.offload) / (2 if budget.fp8 else 1)
+        shrink_frozen(objective, TrainSettings(offload=1 - resident))
+    return objective.to(device).eval()
 
 
 def _within(weights: Tensors, name: str) -> Tensors:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from reeltune.config.model import Task
 from reeltune.errors import UserError
-from reeltune.families.spec import FamilySpec, Geometry, Listing, Preset, Usage
+from reeltune.families.spec import FamilySpec, Geometry, Listing, Preset, Usage, check_fit
 
 if TYPE_CHECKING:
     from reeltune.models.pin import PinnedModel
@@ -80,31 +80,26 @@ class LTXSpec(FamilySpec):
 
     def check(self, task: Task, config: Callable[[str], dict[str, Any]]) -> None:
         transformer, vae = config("transformer"), config("vae")
-        channels = vae.get("latent_channels")
-        if vae.get("_class_name") == "AutoencoderKL":  # the starter's, whose latents are packed 2 × 2
-            _check_equal("vae", "down blocks", len(vae["block_out_channels"]), 4)
-            channels = 4 * vae["latent_channels"]
-        _check_equal(
-            "vae", "latent channels", channels, transformer.get("in_channels", STARTER.geometry.channels)
+        if not transformer:  # the starter's is made to fit the text encoder, and this VAE
+            layout = (
+                vae.get("_class_name"),
+                vae.get("latent_channels"),
+                len(vae.get("block_out_channels", ())),
+            )
+            if layout != ("AutoencoderKL", 4, 4):
+                raise UserError("model.components.vae: the starter needs a VAE like Stable Diffusion 1's.")
+            return
+        packed = 4 if vae.get("_class_name") == "AutoencoderKL" else 1
+        check_fit("vae", packed * vae.get("latent_channels", 0), transformer.get("in_channels", 0))
+        check_fit(
+            "text_encoder", config("text_encoder").get("d_model"), transformer.get("caption_channels", 0)
         )
-        if transformer:
-            width = config("text_encoder").get("d_model")
-            _check_equal("text_encoder", "features", width, transformer.get("caption_channels"))
-            _check_equal("transformer", "as its patch size", transformer.get("patch_size"), 1)
 
     def usage(self, model: "PinnedModel", fps: float) -> Usage | None:
         return stock_usage(model, fps) if model.location and model.task != "pose" else None
 
     def comfyui_layer(self, layer: str) -> str | None:
         return layer.replace("proj_in", "patchify_proj").replace("time_embed.", "adaln_single.")
-
-
-def _check_equal(component: str, what: str, found: int | None, needed: int | None) -> None:
-    if found != needed:
-        raise UserError(
-            f"The {component} has {found} {what}, but the rest of the model needs {needed}. "
-            f"Check model.name and model.components.{component}."
-        )
 
 
 SPEC = LTXSpec()

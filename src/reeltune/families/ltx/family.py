@@ -9,6 +9,7 @@ from diffusers import AutoencoderKLLTXVideo, LTXVideoTransformer3DModel
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
 
+from reeltune.config.model import LatentSettings
 from reeltune.data.pixels import Frames, Pixels
 from reeltune.errors import UserError
 from reeltune.families.base import Objective, Request, Tensors
@@ -18,21 +19,16 @@ from reeltune.families.ltx import CONDITION_PIPELINE, starter, stock_usage
 from reeltune.families.ltx.objective import LTXObjective, normalised, pack, unpack
 from reeltune.families.stock import StockFamily, first_image
 from reeltune.families.tensors import normal, posterior
+from reeltune.models.pin import ModelFiles
 
 
 class LTX(StockFamily):
-    @property
-    def is_starter(self) -> bool:
-        return self.files.model.location is None
-
-    @property
-    def is_condition_model(self) -> bool:
-        """From 0.9.5 the stock pipeline encodes text and places frames differently, and so must training."""
-        return self.files.model.pipeline == CONDITION_PIPELINE
-
-    @cached_property
-    def text_length(self) -> int:
-        return 256 if self.is_condition_model else 128
+    def __init__(self, files: ModelFiles, latents: LatentSettings, device: torch.device) -> None:
+        super().__init__(files, latents, device)
+        self.is_starter = files.model.location is None
+        # From 0.9.5 the stock pipeline encodes text and places frames differently, and so must training.
+        self.is_condition_model = files.model.pipeline == CONDITION_PIPELINE
+        self.text_length = 256 if self.is_condition_model else 128
 
     @cached_property
     def vae(self) -> Any:
