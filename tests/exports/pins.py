@@ -1,0 +1,31 @@
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from reeltune.config.model import ModelSettings
+from reeltune.digests import Memo
+from reeltune.models.assemble import pin_model
+from reeltune.models.pin import ModelFiles
+
+WEIGHTS = "diffusion_pytorch_model.safetensors"
+
+
+def pin(root, name, previous=None, **settings):
+    settings["components"] = {part: str(place) for part, place in settings.get("components", {}).items()}
+    with Memo() as memo:
+        model = pin_model(ModelSettings(name=str(name), **settings), root, memo, previous and previous.model)
+    return ModelFiles(model, root, None)
+
+
+def nudge(path):
+    """Change the weights in a file."""
+    save_file({key: weight + 0.01 for key, weight in load_file(path).items()}, path, {"format": "pt"})
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def assert_same_weights(network, expected):
+    torch.testing.assert_close(network.state_dict(), expected.state_dict(), rtol=0, atol=0)
