@@ -44,9 +44,8 @@ def run(
     with hold(ws):
         stale = prepare(ws, {key: anchored(key, value, ws.root) for key, value in (settings or {}).items()})
         if not outcome.has_work(ws, stale, stages):
-            return outcome.run_outcome(
-                ws, {stage: outcome.stage_outcome(ws, stage, None, 0) for stage in stages}
-            )
+            unchanged = {stage: outcome.stage_outcome(ws, stage, None, 0) for stage in stages}
+            return outcome.run_outcome(ws, unchanged)
 
         from reeltune.flows.pipeline import run_pipeline
 

@@ -46,12 +46,6 @@ def demo(directory: Path, model: str | None, settings: dict[str, Any]) -> None:
     click.echo(f"Curves:  cd {shlex.quote(str(directory))} && reeltune ui")
 
 
-def demo_settings() -> dict[str, Any]:
-    from reeltune.data.balls import PROMPTS
-
-    return {"decode.prompts": PROMPTS, "data.val_fraction": 0.15}
-
-
 @click.command()
 @click.argument("directory", type=click.Path(path_type=Path))
 @click.option(
@@ -66,23 +60,11 @@ def init(directory: Path, data: str, model: str | None, settings: dict[str, Any]
     click.echo(f"Next:     cd {shlex.quote(str(directory))} && reeltune run")
 
 
-def demo_settings() -> dict[str, Any]:
-    from reeltune.data.balls import PROMPTS
-
-    return {"decode.prompts": PROMPTS, "data.val_fraction": 0.15}
-
-
 @click.command()
 def sync() -> None:
     """Take in changes to the dataset."""
     api.sync()
     click.echo("The workspace is in step with its dataset.")
-
-
-def demo_settings() -> dict[str, Any]:
-    from reeltune.data.balls import PROMPTS
-
-    return {"decode.prompts": PROMPTS, "data.val_fraction": 0.15}
 
 
 @click.command()
@@ -97,12 +79,6 @@ def run(until: str | None, settings: dict[str, Any], as_json: bool) -> None:
         click.echo(json.dumps(outcome, indent=2))
     else:
         _print_outcome(outcome)
-
-
-def demo_settings() -> dict[str, Any]:
-    from reeltune.data.balls import PROMPTS
-
-    return {"decode.prompts": PROMPTS, "data.val_fraction": 0.15}
 
 
 @click.command()

@@ -36,7 +36,7 @@ def run(ws: Workspace) -> StageReport:
 def _score(ws: Workspace, rows: Rows) -> dict[str, Rows]:
     """One process's share of the samples, scored by both models in turn."""
     from reeltune.families.base import Objective, load_family
-    from reeltune.training.export import load_trained
+    from reeltune.training.export import for_inference, load_trained
     from reeltune.training.loader import Loader
     from reeltune.training.precision import compute_dtype
     from reeltune.training.validation import score
@@ -49,8 +49,10 @@ def _score(ws: Workspace, rows: Rows) -> dict[str, Rows]:
         scores = score(objective, examples, Loader.of(ws), ws.settings.validation, family.device, dtype)
         return [result.model_dump() for result in scores]
 
-    trained = scored(load_trained(family, ws.trained_model, dtype))
-    return {"trained": trained, "base": scored(family.objective(dtype).to(family.device))}
+    return {
+        "trained": scored(load_trained(family, ws.trained_model, dtype, ws.settings.train)),
+        "base": scored(for_inference(family.objective(dtype), family.device, ws.settings.train)),
+    }
 
 
 def _gathered(shares: list[dict[str, Rows]], model: str) -> list[Score]:

@@ -19,11 +19,8 @@ def _data_keys(section: type[Section]) -> list[str]:
 
 def stages(ws: Workspace) -> dict[str, dict[str, Any]]:
     def name(path: Path) -> str:
-        return (
-            (path.relative_to(ws.root) if path.is_relative_to(ws.root) else path)
-            .as_posix()
-            .replace("${", r"\${")
-        )
+        shortest = path.relative_to(ws.root) if path.is_relative_to(ws.root) else path
+        return shortest.as_posix().replace("${", r"\${")  # DVC would take it for a variable
 
     def stage(
         title: str, params: list[str], deps: list[Path], outs: list[Any], **more: Any
