@@ -66,6 +66,8 @@ def save_tiny_pyramid(folder, variants=("384p",), channels=4):
             out_channels=None,
         )
     vae = tiny_causal_vae(channels)
+    for kernel in (weight.data for weight in vae.encoder.parameters() if weight.ndim == 5):
+        kernel.copy_(3 * kernel.mean((2, 3, 4), keepdim=True))  # as in real latents, coarse detail dominates
     sharpen(vae.encoder, vae.quant_conv.conv, channels, gain=30)
     vae.save_pretrained(folder / "causal_video_vae")
     edit_config(folder / "causal_video_vae", _class_name="CausalVideoVAE", scaling_factor=0.13025)

@@ -13,12 +13,13 @@ from tests.support.videos import read_mp4
 
 # No stock pipeline runs NOVA: tests/autoregressive has its oracle and reloads its exports.
 SETTINGS = {"model.options": {"rounds": 3}}
+OVERFITTING = {"train.steps": 300, "train.lr": 0.004}
 
 
 def lengthen(clips):
-    """A video of one frame has no duration."""
+    """A video of one frame has no duration. Unequal lengths keep equal first frames from being duplicates."""
     for path in clips.glob("*.mp4"):
-        write_mp4(path, read_mp4(path).repeat(2, axis=0), FPS)
+        write_mp4(path, read_mp4(path).repeat(2 + int(path.stem), axis=0), FPS)
 
 
 def released(preset, listing, diffusion):
@@ -43,6 +44,7 @@ CASES = [
         save=save_tiny_nova,
         shape=(9, 32, 64),
         settings=SETTINGS,
+        overfitting=OVERFITTING,
         released=(released("nova-0.6b", "nova_osp480", partial(DDPM, {})),),
     ),
     Case(
@@ -51,6 +53,7 @@ CASES = [
         shape=(1, 32, 64),
         add_conditions=lengthen,
         settings=SETTINGS,
+        overfitting=OVERFITTING,
         released=(
             released("nova-image-0.3b", "nova_w768_sdxl1024", Flow),
             released("nova-image-0.6b", "nova_w1024_sdxl1024", Flow),

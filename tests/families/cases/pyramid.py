@@ -38,6 +38,7 @@ CASES = [
         name="pyramid",
         save=save_tiny_pyramid,
         shape=(9, 64, 64),
+        overfitting={"train.steps": 500, "train.lr": 0.01, "train.noise_shift": 1},
         released=(released("pyramid-384p"), released("pyramid-768p")),
     )
 ]

@@ -2,11 +2,11 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from reeltune.families.base import Batch, Generators, Losses, Objective, Tensors
 from reeltune.families.pyramid import PyramidOptions
@@ -34,9 +34,6 @@ class PyramidObjective(Objective):
         score = self._score_one if self.training else self._score_all
         return score(pyramid(self.normalisation.apply(raw)), batch.text, levels, generators)
 
-    def route(self, level: float, generator: torch.Generator) -> Hashable:
-        return generator.initial_seed()  # a batch takes one pass for each size of history that it drew
-
     def _score_all(
         self, clean: list[Tensor], text: Tensors, ratios: Tensor, generators: Generators
     ) -> Losses:
@@ -55,12 +52,14 @@ class PyramidObjective(Objective):
     def _score_one(
         self, clean: list[Tensor], text: Tensors, ratios: Tensor, generators: Generators
     ) -> Losses:
-        # Samples whose frames have the same sizes share a pass.
+        # Samples whose frames have the same sizes share a pass. With sharded weights each gets its own,
+        # because every rank must then make equally many.
+        is_sharded = any(isinstance(block, FSDPModule) for block in self.blocks())
         passes: dict[tuple[int, int], dict[int, list[Tensor]]] = defaultdict(dict)
         for row, generator in enumerate(generators):
             stage, position = self._choose(clean[0].shape[2], generator)
             frames = self._frames([level[row : row + 1] for level in clean], stage, position)
-            passes[stage, len(frames)][row] = frames
+            passes[stage, row if is_sharded else len(frames)][row] = frames
 
         losses: dict[int, Tensor] = {}
         for (stage, _), samples in passes.items():

@@ -8,7 +8,7 @@ from reeltune.families.pyramid.flow import Normalisation
 
 NORMALISATION = Normalisation(first=(0, LATENT_STD), later=(0, LATENT_STD))
 # T5-small's features are faint, and their mean, which stands in for CLIP's pooled output, is fainter.
-TEXT_GAIN, POOLED_GAIN = 4.0, 16.0
+TEXT_GAIN, POOLED_GAIN = 8.0, 32.0
 
 
 def make_transformer(channels: int, text_width: int) -> FluxTransformer2DModel:
@@ -17,11 +17,11 @@ def make_transformer(channels: int, text_width: int) -> FluxTransformer2DModel:
         torch.default_generator.manual_seed(0)
         return FluxTransformer2DModel(
             in_channels=4 * channels,
-            num_layers=1,
-            num_single_layers=2,
-            attention_head_dim=16,
+            num_layers=0,  # at this size the single blocks learn more for their cost
+            num_single_layers=4,
+            attention_head_dim=20,
             num_attention_heads=4,
             joint_attention_dim=text_width,
             pooled_projection_dim=text_width,
-            axes_dims_rope=(4, 6, 6),
+            axes_dims_rope=(4, 8, 8),
         )
