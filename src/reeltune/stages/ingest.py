@@ -9,6 +9,6 @@ from reeltune.workspace.reports import StageReport
 
 def run(ws: Workspace) -> StageReport:
     with Memo(ws.memo) as memo:
-        clips = list(ingest(ws.dataset, ws.settings.data, memo))
+        clips = list(ingest(ws.dataset, ws.settings.data, memo, origin=ws.source))
     write_table(ws.clips, clips)
     return StageReport(summary=f"{len(clips)} clips")

@@ -1,0 +1,136 @@
+"""Matching the names that people write to the files that are there."""
+
+import posixpath
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
+from pathlib import Path
+
+from reeltune.data.layouts import PICTURE_SUFFIXES, dataset_files, is_footage, suffix
+from reeltune.data.limits import Unreadable
+
+OUTSIDE = "it is outside the dataset folder, so it would not be versioned; move or link it in, and list it there"
+
+
+def normal(path: str) -> str:
+    return unicodedata.normalize("NFC", path)
+
+
+def stem(path: str) -> str:
+    """The path without its suffix."""
+    return normal(posixpath.splitext(path)[0])
+
+
+def is_within(path: str, folder: str) -> bool:
+    folder = posixpath.normpath(normal(folder).replace("\\", "/"))
+    return folder == "." or f"{normal(path)}/".startswith(f"{folder}/")
+
+
+def frames_in(folder: Path) -> list[str]:
+    """The names of a folder's pictures, with 2.png before 10.png."""
+    names = [name for name in dataset_files(folder) if "/" not in name and suffix(name) in PICTURE_SUFFIXES]
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(20), name))
+
+
+def _unique(paths: Iterable[str], key: Callable[[str], str]) -> dict[str, str]:
+    groups = defaultdict(list)
+    for path in paths:
+        groups[key(path)].append(path)
+    return {name: group[0] for name, group in groups.items() if len(group) == 1}
+
+
+class Folder:
+    """A dataset's files. `origin` is where they came from, if `root` is a copy."""
+
+    def __init__(self, root: Path, origin: Path | None = None) -> None:
+        self.root, self.origin = root, origin or root
+        self.left_out: dict[str, str] = {}
+        self.files = list(dataset_files(root, self.left_out.__setitem__))
+        self.footage = [path for path in self.files if is_footage(path)]
+        albums = {posixpath.dirname(path) for path in self.footage if suffix(path) in PICTURE_SUFFIXES}
+        self._targets = {*self.footage, *albums} - {""}
+
+    @cached_property
+    def _spellings(self) -> list[dict[str, str]]:
+        """Looser and looser ways to write a path. Each holds only where it fits a single file."""
+        return [
+            _unique(self._targets, lambda path: normal(path).casefold()),
+            _unique(self.footage, lambda path: stem(path).casefold()),
+            _unique(self.footage, lambda path: posixpath.basename(normal(path)).casefold()),
+            _unique(self.footage, lambda path: posixpath.basename(stem(path)).casefold()),
+        ]
+
+    def find(self, written: str, base: str) -> str:
+        """The clip or folder of frames that a table in the folder `base` means."""
+        if re.match(r"\w\w+://", written):
+            raise Unreadable("it is a URL; download it into the dataset folder, and list it there")
+        path = posixpath.normpath(written.replace("\\", "/"))
+        if re.match("/|[A-Za-z]:/", path):
+            candidates = self._from_absolute(path)
+        else:
+            candidates = [posixpath.normpath(posixpath.join(base, path)), path]
+            if candidates[0].startswith("../"):
+                raise Unreadable(OUTSIDE)
+            candidates.append(path.removeprefix(f"{self.origin.name}/"))
+        for candidate in candidates:
+            if candidate in self._targets:
+                return candidate
+        for spellings in self._spellings:
+            for candidate in candidates:
+                if found := spellings.get(normal(candidate).casefold()):
+                    return found
+        if (self.root / candidates[0][:255].replace("\0", "")).is_file():
+            raise Unreadable("it is hidden, in a cache folder or of an unknown type; move or rename it")
+        raise Unreadable("it does not exist in the dataset folder")
+
+    def _from_absolute(self, path: str) -> list[str]:
+        try:
+            real = Path(path).parent.resolve() / Path(path).name
+            for home in (self.origin, self.origin.resolve()):
+                for spelling in (Path(path), real):
+                    if spelling.is_relative_to(home):
+                        return [spelling.relative_to(home).as_posix()]
+            if real.exists():
+                raise Unreadable(OUTSIDE)
+        except (OSError, ValueError):  # no legal path here
+            pass
+        parts = path.split("/")  # written on another machine: the longest ending that is here
+        return ["/".join(parts[start:]) for start in range(1, len(parts))]
+
+    def beside(self, *endings: str) -> dict[str, str]:
+        """The files with these endings, by what comes before the ending. The first ending wins."""
+        return {
+            normal(path[: -len(ending)]): path
+            for ending in reversed(endings)
+            for path in self.files
+            if path.lower().endswith(ending)
+        }
+
+
+def pair(clips: Iterable[str], files: Iterable[str], folders: Collection[str]) -> dict[str, str]:
+    """For each clip, the file with its stem in one of `folders`.
+
+    `poses/a/x.mp4` pairs with `a/x.mp4`, and with `videos/a/x.mp4` if no other clip could mean it.
+    """
+    waiting = {}
+    for path in files:
+        parts = stem(path).split("/")
+        for index, part in enumerate(parts[:-1]):
+            if part.lower() in folders:
+                waiting[(*parts[:index], *parts[index + 1 :])] = path
+    if not waiting:
+        return {}
+    exact, loose, partners = {}, {}, set(waiting.values())
+    for clip in clips:
+        if clip in partners:
+            continue
+        parts = stem(clip).split("/")
+        shorter = ((*parts[:index], *parts[index + 1 :]) for index in range(len(parts) - 1))
+        if found := waiting.get(tuple(parts)):
+            exact[clip] = found
+        elif found := next((waiting[key] for key in shorter if key in waiting), None):
+            loose[clip] = found
+    claims = Counter([*exact.values(), *loose.values()])
+    return exact | {clip: path for clip, path in loose.items() if claims[path] == 1}
