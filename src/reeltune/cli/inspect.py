@@ -22,12 +22,22 @@ MOST_LINES = 40  # of each list in the terminal
 @options.model
 @options.settings
 @options.as_json
-@click.option("--frames", type=click.Path(path_type=Path), metavar="DIR", help="Write each sample as the VAE gets it.")
 @click.option(
-    "--html", type=click.Path(path_type=Path), metavar="FILE", help=f"The report.  [default: {REPORT_NAME}; none with --json]"
+    "--frames", type=click.Path(path_type=Path), metavar="DIR", help="Write each sample as the VAE gets it."
+)
+@click.option(
+    "--html",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help=f"The report.  [default: {REPORT_NAME}; none with --json]",
 )
 def inspect(
-    data: Path, model: str | None, settings: dict[str, Any], as_json: bool, frames: Path | None, html: Path | None
+    data: Path,
+    model: str | None,
+    settings: dict[str, Any],
+    as_json: bool,
+    frames: Path | None,
+    html: Path | None,
 ) -> None:
     """Say what will happen to each clip in DATA, and why."""
     from reeltune.data.inspection import examine
@@ -57,7 +67,9 @@ def _print_json(findings: "Findings", frames: Path | None) -> None:
 
     click.echo(json.dumps(overview(findings)).removesuffix("}") + ', "clips": [', nl=False)
     for number, fate in enumerate(findings.fates):
-        click.echo(("," if number else "") + "\n" + json.dumps(clip_document(findings, fate, frames)), nl=False)
+        click.echo(
+            ("," if number else "") + "\n" + json.dumps(clip_document(findings, fate, frames)), nl=False
+        )
     click.echo("\n]}")
 
 
@@ -77,16 +89,26 @@ def _print_tables(findings: "Findings") -> None:
         for row in rows:
             grid.add_row(*map(printable, row))
         console.print(grid)
-        console.print(f"… and {total - len(rows):,} more, in the report and in --json\n" if total > len(rows) else "")
+        console.print(
+            f"… and {total - len(rows):,} more, in the report and in --json\n" if total > len(rows) else ""
+        )
 
     usable = [
-        [fate.path, _size(fate.samples[0].bucket), str(len(fate.samples)), fate.samples[0].split, _start_of(fate.captions)]
+        [
+            fate.path,
+            _size(fate.samples[0].bucket),
+            str(len(fate.samples)),
+            fate.samples[0].split,
+            _start_of(fate.captions),
+        ]
         for fate in findings.usable[:MOST_LINES]
     ]
     table(["Clip", "Bucket", "Samples", "Split", "Caption"], usable, len(findings.usable))
     set_aside = [[fate.path, str(fate.reason)] for fate in findings.set_aside[:MOST_LINES]]
     table(["Set aside", "Why"], set_aside, len(findings.set_aside))
-    buckets = [[_size(bucket), str(train), str(val), f"{loss:.0%}"] for bucket, train, val, loss in findings.buckets]
+    buckets = [
+        [_size(bucket), str(train), str(val), f"{loss:.0%}"] for bucket, train, val, loss in findings.buckets
+    ]
     table(["Frames × height × width", "Training", "Validation", "Crop loss"], buckets, len(buckets))
     found = overview(findings)
     for warning in found["warnings"]:
@@ -102,4 +124,6 @@ def _size(bucket: tuple[int, int, int]) -> str:
 
 def _start_of(captions: list[str]) -> str:
     text = " ".join(captions[0].split()) if captions else ""
-    return (text if len(text) <= 60 else f"{text[:59]}…") + (f" (+{len(captions) - 1})" if captions[1:] else "")
+    return (text if len(text) <= 60 else f"{text[:59]}…") + (
+        f" (+{len(captions) - 1})" if captions[1:] else ""
+    )

@@ -15,7 +15,9 @@ class IngestSettings(Section):
     """The `data` settings that the ingest stage reads."""
 
     layout: str = setting("auto", "auto, sidecars, or the one table or caption list to read.", min_length=1)
-    columns: dict[Role, str] = setting({}, "A table's own column names, such as {path: Clip, caption: Notes}.")
+    columns: dict[Role, str] = setting(
+        {}, "A table's own column names, such as {path: Clip, caption: Notes}."
+    )
     caption_lines: Literal["joined", "alternatives"] = setting(
         "joined", "A caption file's lines: joined as one caption, or alternatives."
     )
@@ -48,7 +50,9 @@ class BucketSettings(Section):
         None, "The dataset's folder of validation clips. null: val or validation, if there is one."
     )
     split_seed: int = setting(0, "Decides which clips are kept for validation.")
-    max_set_aside: float = setting(0.5, "A run stops if a larger share of the clips is set aside.", ge=0, le=1)
+    max_set_aside: float = setting(
+        0.5, "A run stops if a larger share of the clips is set aside.", ge=0, le=1
+    )
 
 
 class SourceSettings(Section):

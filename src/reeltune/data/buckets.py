@@ -34,7 +34,9 @@ def automatic_sizes(budget: int, geometry: Geometry) -> list[tuple[int, int]]:
     unit = geometry.size_multiple
     cells = budget // unit**2
     if not cells:
-        raise UserError(f"data.pixel_budget: {budget} is below this model's least, {unit**2} ({unit}×{unit}).")
+        raise UserError(
+            f"data.pixel_budget: {budget} is below this model's least, {unit**2} ({unit}×{unit})."
+        )
     sizes = set()
     for aspect in ASPECTS:
         options = [
@@ -43,7 +45,9 @@ def automatic_sizes(budget: int, geometry: Geometry) -> list[tuple[int, int]]:
             for columns in (math.floor(rows * aspect), math.ceil(rows * aspect), cells // rows)
             if rows * columns <= cells
         ]
-        _, rows, columns = min((3 * distance(c / r, aspect) + distance(r * c, cells), r, c) for r, c in options)
+        _, rows, columns = min(
+            (3 * distance(c / r, aspect) + distance(r * c, cells), r, c) for r, c in options
+        )
         sizes |= {(rows * unit, columns * unit), (columns * unit, rows * unit)}
     return sorted(sizes)
 

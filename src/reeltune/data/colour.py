@@ -18,13 +18,17 @@ Light = NDArray[np.floating]
 
 def _from_pq(signal: Light) -> Light:
     root = signal ** (1 / 78.84375)
-    light: Light = 10_000 * (np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593017578)
+    light: Light = 10_000 * (np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)) ** (
+        1 / 0.1593017578
+    )
     return light
 
 
 def _from_hlg(signal: Light) -> Light:
     """As a display of 1,000 cd/m² shows it."""
-    scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+    scene = np.where(
+        signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
+    )
     light: Light = 1000 * scene * ((scene * BT2020_LUMA).sum(-1, keepdims=True)) ** 0.2
     return light
 
@@ -33,8 +37,8 @@ def tone_map(picture: NDArray[np.generic], transfer: int, wide_gamut: bool) -> F
     """16-bit PQ or HLG [H, W, 3] to BT.709. Highlights roll off with their hue kept."""
     signal = picture.astype(np.float32) / 65535
     light = (_from_pq(signal) if transfer == PQ else _from_hlg(signal)) / REFERENCE_WHITE
-    if wide_gamut:  # einsum, because BLAS's threads do not survive a fork everywhere
-        light = np.maximum(np.einsum("hwc,dc->hwd", light, BT2020_TO_BT709), 0)
+    if wide_gamut:
+        light = np.maximum(light @ BT2020_TO_BT709.T, 0)
     peak = np.maximum(light.max(-1, keepdims=True), KNEE)
     excess = (peak - KNEE) / (1 - KNEE)
     light = light * (KNEE + (1 - KNEE) * excess / (1 + excess)) / peak

@@ -76,7 +76,9 @@ class Findings:
     def notes(self, fate: Fate) -> list[str]:
         if not fate.samples:
             return []
-        copies = ["the same file is in the dataset more than once"] * (fate.samples[0].source in self.duplicates)
+        copies = ["the same file is in the dataset more than once"] * (
+            fate.samples[0].source in self.duplicates
+        )
         return [*_notes(fate.samples[0], self.settings), *copies]
 
     @cached_property

@@ -120,7 +120,9 @@ def read_with_decord(root: Path, view: View) -> Frames | None:
     decord.logging.set_level(decord.logging.ERROR)
     try:
         with _captured_stderr() as complaints:
-            reader = decord.VideoReader(str((root / view.path).absolute()), width=width, height=height, num_threads=1)
+            reader = decord.VideoReader(
+                str((root / view.path).absolute()), width=width, height=height, num_threads=1
+            )
             frames = reader.get_batch(indices).asnumpy() if len(reader) == view.media.frames else None
             del reader
             if frames is None or os.fstat(complaints.fileno()).st_size:

@@ -124,7 +124,9 @@ def _clip(entry: Entry, repeats: int, files: _Files, uncaptioned: str) -> Clip:
         parts = _ready(entry, files) if entry.ready else _footage(entry, files)
     except Unreadable as error:
         return described(reason=str(error))
-    return described(**parts) if entry.captions or "features" in entry.ready else described(reason=uncaptioned)
+    return (
+        described(**parts) if entry.captions or "features" in entry.ready else described(reason=uncaptioned)
+    )
 
 
 def _ready(entry: Entry, files: _Files) -> dict[str, Any]:

@@ -38,7 +38,9 @@ def examine(data: Path, overrides: Mapping[str, Any], frames: Path | None, html:
     settings = resolve({}, overrides, Path.cwd(), "-S")
     model, task = describe(settings.model, Path.cwd()), settings.model.task
     if task not in model.spec.tasks:
-        raise UserError(f"model.task: {settings.model.name} has no {task}. Use {' or '.join(model.spec.tasks)}.")
+        raise UserError(
+            f"model.task: {settings.model.name} has no {task}. Use {' or '.join(model.spec.tasks)}."
+        )
     check_buckets(settings.data, model.geometry)
     with Memo() as memo:
         planned = plan(ingest(root, settings.data, memo), settings.data, model.geometry, task)
@@ -57,13 +59,17 @@ def _check_places(root: Path, frames: Path | None, html: Path | None) -> None:
     if html and html.is_dir():
         raise UserError(f"--html: {html} is a folder. Give a file name, such as {html / 'report.html'}.")
     if frames and frames.resolve().is_relative_to(root.resolve()):
-        raise UserError(f"--frames: {frames} is inside the dataset, where pictures count as clips. Put it outside.")
+        raise UserError(
+            f"--frames: {frames} is inside the dataset, where pictures count as clips. Put it outside."
+        )
     for option, folder in (("--frames", frames), ("--html", html and html.parent)):
         try:
             if folder:
                 folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise UserError(f"{option}: the folder {folder} cannot be made: {error.strerror}. Choose another.") from None
+            raise UserError(
+                f"{option}: the folder {folder} cannot be made: {error.strerror}. Choose another."
+            ) from None
 
 
 def overview(findings: Findings) -> dict[str, Any]:
@@ -91,22 +97,31 @@ def clip_document(findings: Findings, fate: Fate, frames: Path | None) -> dict[s
 
 def _sample_document(sample: Sample, frames: Path | None) -> dict[str, Any]:
     parts = {"frames": sample.video, "control": sample.control, "image": sample.image}
-    pictures = {name: str(_strip_path(frames, sample, name)) for name, view in parts.items() if view and frames}
-    facts = {"start": round(sample.start, 6), "repeats": sample.repeats, "crop_loss": round(crop_loss(sample), 3)}
+    pictures = {
+        name: str(_strip_path(frames, sample, name)) for name, view in parts.items() if view and frames
+    }
+    facts = {
+        "start": round(sample.start, 6),
+        "repeats": sample.repeats,
+        "crop_loss": round(crop_loss(sample), 3),
+    }
     return {"bucket": list(sample.bucket), **facts, "frames": None, **pictures}
 
 
 def _strip_path(folder: Path, sample: Sample, part: str) -> Path:
     name = re.sub(r"[^\w-]+", "_", PurePosixPath(sample.clip).stem)[:40]
     ending = "" if part == "frames" else f"-{part}"
-    return folder.absolute() / f"{name}-{sample.start:.2f}s-{digest(sample.clip, sample.identity())[:10]}{ending}.png"
+    return (
+        folder.absolute()
+        / f"{name}-{sample.start:.2f}s-{digest(sample.clip, sample.identity())[:10]}{ending}.png"
+    )
 
 
 def _write_frames(root: Path, planned: Plan, folder: Path) -> None:
     """A clip that fails to decode is set aside here, as the latents stage would do."""
     fates = [fate for fate in planned.fates if fate.samples and fate.samples[0].video]
     with progress("Writing frames", sum(len(fate.samples) for fate in fates)) as advance:
-        for fate, error in isolated(partial(_write_strips, root, folder), fates):
+        for fate, error in isolated(partial(_write_strips, root, folder.absolute()), fates):
             advance()
             if isinstance(error, Unreadable):
                 fate.samples, fate.reason = [], str(error)
@@ -114,7 +129,11 @@ def _write_frames(root: Path, planned: Plan, folder: Path) -> None:
 
 def _write_strips(root: Path, folder: Path, fate: Fate) -> Iterator[None]:
     for sample, pixels in zip(fate.samples, read_samples(root, fate.samples), strict=True):
-        for part, frames in {"frames": pixels.video, "control": pixels.control, "image": pixels.image}.items():
+        for part, frames in {
+            "frames": pixels.video,
+            "control": pixels.control,
+            "image": pixels.image,
+        }.items():
             if frames is not None:
                 with replacing(_strip_path(folder, sample, part)) as file:
                     Image.fromarray(np.concatenate(frames, axis=1)).save(file, compress_level=1)

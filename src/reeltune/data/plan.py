@@ -6,7 +6,15 @@ from dataclasses import dataclass, field
 from reeltune.config.data import BucketSettings
 from reeltune.config.model import Task
 from reeltune.config.section import Shape
-from reeltune.data.buckets import SAME_ASPECT, choose_bucket, closest, distance, frame_view, time_step, usable_buckets
+from reeltune.data.buckets import (
+    SAME_ASPECT,
+    choose_bucket,
+    closest,
+    distance,
+    frame_view,
+    time_step,
+    usable_buckets,
+)
 from reeltune.data.limits import Unreadable
 from reeltune.data.ready import ready_bucket
 from reeltune.data.records import Clip, Condition, Media, Ready, Sample, SetAside, View
@@ -67,7 +75,9 @@ def plan(clips: Iterable[Clip], settings: BucketSettings, geometry: Geometry, ta
     validation = held_out({fate.path: fate.samples[0].source for fate in fates if fate.samples}, settings)
     for fate in fates:
         if fate.samples and fate.samples[0].source in validation:
-            fate.samples = [sample.model_copy(update={"split": "val", "repeats": 1}) for sample in fate.samples]
+            fate.samples = [
+                sample.model_copy(update={"split": "val", "repeats": 1}) for sample in fate.samples
+            ]
     return Plan(fates)
 
 
@@ -85,7 +95,9 @@ def check_enough(samples: Sequence[Sample], set_aside: Sequence[SetAside], setti
             f"({settings.max_set_aside:g}) allows. Mend them, or raise the setting.{causes}"
         )
     if all(sample.split == "val" for sample in samples):
-        raise UserError("Every usable clip is kept for validation. Change data.val_folder or data.val_fraction.")
+        raise UserError(
+            "Every usable clip is kept for validation. Change data.val_folder or data.val_fraction."
+        )
 
 
 @dataclass(frozen=True)
@@ -100,7 +112,12 @@ class _Cutter:
             ready = ready.model_copy(update={"image_moments": None})
         bucket, source = ready_bucket(ready, self.geometry), ready.moments.sha256
         return Sample(
-            clip=clip.path, source=source, bucket=bucket, captions=clip.captions, repeats=clip.repeats, ready=ready
+            clip=clip.path,
+            source=source,
+            bucket=bucket,
+            captions=clip.captions,
+            repeats=clip.repeats,
+            ready=ready,
         )
 
     def cut(self, clip: Clip, media: Media) -> list[Sample]:
@@ -109,7 +126,9 @@ class _Cutter:
             if role in clip.faults:
                 raise Unreadable(f"its {CONDITION_NAMES[role]} cannot be used: {clip.faults[role]}")
         if self.task == "pose" and not clip.control:
-            raise Unreadable("it has no control video, which model.task: pose needs; put one of its name in control/")
+            raise Unreadable(
+                "it has no control video, which model.task: pose needs; put one of its name in control/"
+            )
         media = self._timed(media)
         control = self._timed(clip.control, media) if clip.control and "control" in used else None
         step = time_step(media, self.settings)
@@ -146,7 +165,11 @@ class _Cutter:
             return bucket, length
         needed = min(frames for frames, _, _ in self.buckets if frames > 1)
         fitting = self.geometry.nearest_legal((length, *closest(media, self.buckets)[1:]))[0]
-        remedy = f"the bucket {list(fitting)} (frames × height × width) would fit" if fitting[0] > 1 else "no bucket of this model would fit"
+        remedy = (
+            f"the bucket {list(fitting)} (frames × height × width) would fit"
+            if fitting[0] > 1
+            else "no bucket of this model would fit"
+        )
         raise Unreadable(
             f"{'it' if shortest is media else 'its control video'} is too short: {shortest.frames} frames at "
             f"{shortest.rate:.4g} fps are {length} at {1 / step:.4g} fps, and the shortest bucket has {needed}; {remedy}"
@@ -154,7 +177,11 @@ class _Cutter:
 
     def _view(self, media: Media, bucket: Shape, start: float, step: float, window: int) -> View:
         mode = self.settings.resize
-        seed = derive_seed("crop", self.settings.crop_seed, media.sha256, window) if mode == "random_crop" else None
+        seed = (
+            derive_seed("crop", self.settings.crop_seed, media.sha256, window)
+            if mode == "random_crop"
+            else None
+        )
         return frame_view(media, bucket, start, step, stretch=mode == "stretch", seed=seed)
 
     def _reference(self, image: Media, video: View) -> View:

@@ -117,8 +117,12 @@ class _Scan:
             if packet.stream.index != self.stream.index:
                 continue
             if packet.size:
-                if packet.is_corrupt:
-                    raise Unreadable("it is cut short or has lost data; copy or download it again")
+                # Transport streams get this mark wherever two sound segments were joined.
+                if packet.is_corrupt and self.container.format.name != "mpegts":
+                    raise Unreadable(
+                        f"it is cut short or has lost data after {len(self.stamps)} frames; "
+                        "copy or download it again"
+                    )
                 if None not in (previous, packet.dts) and (previous - packet.dts) * packet.time_base > 0.5:
                     raise Unreadable("its timestamps jump back, as in joined files; split or encode it again")
                 previous, stored = packet.dts, stamp(packet, self.container)
@@ -189,11 +193,17 @@ def _probe_video(path: Path) -> Facts:
         is_alone = len(container.streams.video) == 1
     check_picture(first.width * pixel_aspect, first.height)
     orientation = Orientation.of(first)
-    found = {"hdr": first.color_trc in (PQ, HLG), "interlaced": first.interlaced_frame, "untagged": is_untagged_hd(first)}
+    found = {
+        "hdr": first.color_trc in (PQ, HLG),
+        "interlaced": first.interlaced_frame,
+        "untagged": is_untagged_hd(first),
+    }
     traits = timing.pop("traits", []) + [trait for trait, present in found.items() if present]
     is_even = len({later - earlier for earlier, later in itertools.pairwise(scan.stamps)}) == 1
     has_usual_colour = first.format.name == "yuv420p" and first.colorspace in DECORD_MATRICES
-    is_simple = is_h264_in_mp4 and is_alone and is_even and not scan.irregular and orientation == Orientation()
+    is_simple = (
+        is_h264_in_mp4 and is_alone and is_even and not scan.irregular and orientation == Orientation()
+    )
     width, height = (first.height, first.width) if orientation.transposed else (first.width, first.height)
     return timing | {
         "width": width,

@@ -64,7 +64,11 @@ def ready_bucket(ready: Ready, geometry: Geometry) -> Shape:
     channels, frames, height, width = _unbatched(ready.moments, 4, form)
     if channels != 2 * geometry.channels:
         raise Unreadable(f"{ready.moments.path} is {ready.moments.shape}, not {form}")
-    bucket = ((frames - 1) * geometry.time_ratio + 1, height * geometry.space_ratio, width * geometry.space_ratio)
+    bucket = (
+        (frames - 1) * geometry.time_ratio + 1,
+        height * geometry.space_ratio,
+        width * geometry.space_ratio,
+    )
     if (legal := geometry.nearest_legal(bucket)) != [bucket]:
         raise Unreadable(
             f"it stands for {list(bucket)} (frames × height × width), which does not suit this model; "

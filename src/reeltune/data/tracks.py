@@ -26,7 +26,11 @@ def load_tracks(path: Path) -> Tracks:
             if "tracks" not in arrays:
                 raise Unreadable(f"it has no array named tracks (found: {', '.join(file.files)})")
             points = file[arrays["tracks"]].astype(np.float32)
-            seen = file[arrays["visibility"]] > 0.5 if "visibility" in arrays else np.ones(points.shape[:-1], bool)
+            seen = (
+                file[arrays["visibility"]] > 0.5
+                if "visibility" in arrays
+                else np.ones(points.shape[:-1], bool)
+            )
     except (OSError, ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
         raise Unreadable("it is not an .npz file of plain numbers; save it with numpy.savez") from None
     given = f"tracks is {list(points.shape)} and visibility {list(seen.shape)}"
@@ -53,7 +57,9 @@ def read_tracks(root: Path, name: str, view: View) -> Tracks:
     scale = np.array(view.scaled[::-1]) / (media.width, media.height)
     points = (whole.points[chosen] + 0.5) * scale - 0.5 - view.corner[::-1]  # whole numbers are pixel centres
     inside = ((points >= -0.5) & (points < np.array(view.shape[:0:-1]) - 0.5)).all(-1)
-    return Tracks(np.nan_to_num(points, posinf=0, neginf=0).astype(np.float32), whole.visible[chosen] & inside)
+    return Tracks(
+        np.nan_to_num(points, posinf=0, neginf=0).astype(np.float32), whole.visible[chosen] & inside
+    )
 
 
 def _starts(root: Path, media: Media) -> list[float]:

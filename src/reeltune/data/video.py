@@ -27,12 +27,18 @@ CONTAINERS = "asf,avi,flv,gif,ivf,matroska,mov,mp3,mpeg,mpegts,mxf,nut,ogg,wav,y
 
 @contextmanager
 def open_video(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "file", "max_pixels": str(2 * MAX_PIXELS)}
+    options = {
+        "format_whitelist": CONTAINERS,
+        "protocol_whitelist": "file",
+        "max_pixels": str(2 * MAX_PIXELS),
+    }
     try:
         with av.open(path.absolute(), options=options, metadata_errors="replace") as container:
             streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
             if not streams:
-                raise Unreadable("it has no video stream" + (", only audio" if container.streams.audio else ""))
+                raise Unreadable(
+                    "it has no video stream" + (", only audio" if container.streams.audio else "")
+                )
             stream = max(streams, key=lambda s: bool(s.disposition & Disposition.default))
             if stream.codec_context is None:
                 raise Unreadable("its codec is not one that FFmpeg decodes; encode it again as H.264")
@@ -95,7 +101,7 @@ class Orientation:
     def of(cls, frame: av.VideoFrame) -> Self:
         if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
             return cls()
-        a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))  # x′ = a·x + c·y, y′ = b·x + d·y
+        a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))  # (x, y) goes to (ax + cy, bx + dy)
         transposed = abs(b) > abs(a)
         down, across = (b, c) if transposed else (d, a)
         return cls(transposed, -1 if down < 0 else 1, -1 if across < 0 else 1)

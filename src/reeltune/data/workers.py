@@ -1,15 +1,20 @@
-"""Decoding in other processes, so that a decoder which hangs or crashes costs one clip and not the run."""
+"""Decoding in other processes, so that a decoder which hangs or crashes costs one clip and not the run.
 
-import multiprocessing
+They are fresh interpreters: a fork deadlocks in FFmpeg's thread pools, and multiprocessing's spawn runs the
+user's script again. They wait between calls, and end when this process does.
+"""
+
+import atexit
 import os
 import signal
+import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
-from multiprocessing.connection import wait
-from typing import Any, Generic, TypeVar
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, TypeVar
 
 from reeltune.data.limits import Unreadable
 
@@ -17,56 +22,63 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 PATIENCE = 120.0  # seconds without a frame or a packet
+BEAT = 0.2  # seconds
 MOST_WORKERS = 8
 
-_parent: Any = None  # in a worker, its end of the pipe
+_parent: Connection | None = None  # in a worker, its end of the pipe
 _last_beat = 0.0
+_idle: list["_Worker"] = []
 
 
 def heartbeat() -> None:
     """Say that the decoder is getting on. Outside a worker this does nothing."""
     global _last_beat
-    if _parent and (now := time.monotonic()) - _last_beat > PATIENCE / 20:
+    if _parent and (now := time.monotonic()) - _last_beat > BEAT:
         _last_beat = now
         _parent.send(("beat", None))
 
 
-def _serve(pipe: Any, work: Callable[[Any], Iterable[object]], inherited: list[Any]) -> None:
+def serve() -> None:
     global _parent
-    _parent = pipe
-    for end in inherited:  # else no worker would see the pipe close when the parent is killed
-        end.close()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _parent = pipe = Connection(int(sys.argv[1]))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     with suppress(EOFError, ConnectionError):
         while True:
-            job = pipe.recv()
+            work, job = pipe.recv()
             try:
                 for result in work(job):
                     pipe.send(("result", result))
             except Unreadable as error:
                 pipe.send(("result", error))
-            except Exception:
-                pipe.send(("bug", traceback.format_exc()))
+            except Exception as error:
+                pipe.send(("raised", (error if isinstance(error, OSError) else None, traceback.format_exc())))
             pipe.send(("done", None))
-    os._exit(0)  # the exit handlers are the parent's
 
 
-class _Worker(Generic[Job]):
-    job: Job
+class _Worker:
+    def __init__(self) -> None:
+        self.pipe, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+            )
 
-    def __init__(self, work: Callable[[Job], Iterable[object]], others: Iterable[Any]) -> None:
-        # A fork starts in milliseconds and, unlike a spawn, does not run the user's script again.
-        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        self.pipe, theirs = context.Pipe()
-        inherited = [self.pipe, *others] if sys.platform == "linux" else []
-        self.process = context.Process(target=_serve, args=(theirs, work, inherited), daemon=True)
-        self.process.start()
-        theirs.close()
+    @classmethod
+    def ready(cls) -> "_Worker":
+        while _idle:
+            if (worker := _idle.pop()).process.poll() is None:
+                return worker
+            worker.stop()
+        return cls()
 
-    def give(self, job: Job) -> None:
+    def give(self, work: object, job: Any) -> None:
         self.job, self.heard = job, time.monotonic()
         with suppress(ConnectionError):  # `listen` reports it
-            self.pipe.send(job)
+            self.pipe.send((work, job))
 
     def listen(self) -> tuple[str, Any]:
         try:
@@ -82,8 +94,14 @@ class _Worker(Generic[Job]):
 
     def stop(self) -> None:
         self.process.kill()
-        self.process.join()
+        self.process.wait()
         self.pipe.close()
+
+
+@atexit.register
+def stop_idle_workers() -> None:
+    while _idle:
+        _idle.pop().stop()
 
 
 def worker_count(ranks: int = 1) -> int:
@@ -97,30 +115,30 @@ def isolated(
 ) -> Generator[tuple[Job, Result | Unreadable], None, None]:
     """Everything that `work(job)` yields, as it comes. A job that fails ends with an `Unreadable`.
 
-    A worker waits until its result is taken, so memory stays bounded.
+    A worker waits until its result is taken, so memory stays bounded. Paths must be absolute.
     """
-    waiting: Iterator[Job] = iter(jobs)
-    busy: dict[Any, _Worker[Job]] = {}
-    most = workers or worker_count()
+    waiting, most, busy = iter(jobs), workers or worker_count(), list[_Worker]()
     try:
         while True:
             while len(busy) < most and (job := next(waiting, None)) is not None:
-                worker = _Worker(work, busy)
-                busy[worker.pipe] = worker
-                worker.give(job)
+                busy.append(_Worker.ready())
+                busy[-1].give(work, job)
             if not busy:
                 return
-            wait(list(busy), timeout=PATIENCE / 20)
-            for worker in list(busy.values()):
+            wait([worker.pipe for worker in busy], timeout=BEAT)
+            for worker in list(busy):
                 kind, value = worker.listen()
-                if kind == "bug":
-                    raise RuntimeError(f"A decoding process failed on {worker.job}:\n{value}")
-                if kind == "done" and (job := next(waiting, None)) is not None:
-                    worker.give(job)
-                elif kind in ("done", "lost"):
-                    busy.pop(worker.pipe).stop()
+                if kind == "raised":
+                    error, trace = value
+                    raise error or RuntimeError(f"A decoding process failed on {worker.job}:\n{trace}")
+                if kind == "done":
+                    busy.remove(worker)
+                    _idle.append(worker)
+                elif kind == "lost":
+                    busy.remove(worker)
+                    worker.stop()
                 if kind in ("result", "lost"):
                     yield worker.job, value
     finally:
-        for worker in busy.values():
+        for worker in busy:
             worker.stop()

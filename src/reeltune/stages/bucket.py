@@ -1,10 +1,10 @@
 """Clips to samples, for the model that this stage pins, and the report on them."""
 
+from reeltune.console import log
 from reeltune.data.findings import Findings, log_set_aside
 from reeltune.data.plan import check_enough, plan
 from reeltune.data.records import Clip
 from reeltune.data.report import write_report
-from reeltune.console import log
 from reeltune.digests import Memo
 from reeltune.tables import read_table, write_record, write_table
 from reeltune.workspace.layout import Workspace

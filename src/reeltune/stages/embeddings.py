@@ -49,7 +49,9 @@ def _encode(ws: Workspace, rows: list[list[str]]) -> None:
         if sample.ready and sample.ready.features
     }
     for key, text in track(rows, "Encoding text", len(rows)):
-        ws.text_shelf.put(key, _take(ws, family, *brought[text]) if text in brought else family.encode_text(text))
+        ws.text_shelf.put(
+            key, _take(ws, family, *brought[text]) if text in brought else family.encode_text(text)
+        )
 
 
 def _take(ws: Workspace, family: "Family", features: Array, mask: Array | None) -> "Tensors":
@@ -64,6 +66,8 @@ def _take(ws: Workspace, family: "Family", features: Array, mask: Array | None) 
             "Make them with its text encoder, or remove prompt_embeds and give captions."
         )
     try:
-        return family.ready_text(load_tensor(ws.dataset, features, 2), load_tensor(ws.dataset, mask, 1) if mask else None)
+        return family.ready_text(
+            load_tensor(ws.dataset, features, 2), load_tensor(ws.dataset, mask, 1) if mask else None
+        )
     except Unreadable as error:
         raise UserError(f"{error}.") from None

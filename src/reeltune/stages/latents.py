@@ -28,8 +28,10 @@ def run(ws: Workspace) -> StageReport:
     lost = [SetAside(path=path, reason=reason) for path, reason in reasons.items()]
     kept = [(key, sample) for key, sample in keyed if sample.clip not in reasons]
     log_set_aside(lost)
-    check_enough([sample for _, sample in kept], [*lost, *read_table(ws.set_aside, SetAside)], ws.settings.data)
-    write_table(ws.undecodable, lost)
+    check_enough(
+        [sample for _, sample in kept], [*lost, *read_table(ws.set_aside, SetAside)], ws.settings.data
+    )
+    write_table(ws.manifest.with_name("set_aside.jsonl"), lost)
 
     keys = {key for key, _ in kept}
     ws.latent_shelf.link(keys, ws.latents)
@@ -59,7 +61,9 @@ def fill(ws: Workspace, samples: Mapping[str, Sample]) -> dict[str, str]:
         # The windows of one clip stay together, so that it is decoded once.
         hashes = [(role, file.sha256) for role, file in sample.files().items()]
         clips[sample.bucket, *hashes][key] = sample.model_dump(mode="json")
-    return {key: reason for share in spread(ws, _encode, list(clips.values())) for key, reason in share.items()}
+    return {
+        key: reason for share in spread(ws, _encode, list(clips.values())) for key, reason in share.items()
+    }
 
 
 def _encode(ws: Workspace, rows: list[dict[str, Any]]) -> dict[str, str]:
@@ -73,5 +77,7 @@ def _encode(ws: Workspace, rows: list[dict[str, Any]]) -> dict[str, str]:
         return load_family(ws.model_files(), ws.settings.latents)
 
     clips = [{key: Sample.model_validate(row) for key, row in clip.items()} for clip in rows]
-    check_unchanged(ws.dataset, (f for clip in clips for s in clip.values() for f in s.files().values()), ws.memo)
+    check_unchanged(
+        ws.dataset, (f for clip in clips for s in clip.values() for f in s.files().values()), ws.memo
+    )
     return encode_clips(ws.dataset, clips, family, ws.latent_shelf, worker_count(ws.settings.train.processes))

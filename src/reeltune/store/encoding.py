@@ -30,21 +30,31 @@ def encode_clips(
     """Returns the reason for each key that failed. The family is loaded only once there is work for it."""
     family, failures = cache(load), dict[str, str]()
     decoded = closing(_ahead(isolated(partial(_decode, root), clips, workers)))
-    with decoded as results, ThreadPoolExecutor(1) as writer, progress("Encoding clips", sum(map(len, clips))) as advance:
+    with (
+        decoded as results,
+        ThreadPoolExecutor(1) as writer,
+        progress("Encoding clips", sum(map(len, clips))) as advance,
+    ):
         written: Future[None] | None = None
         for windows, result in results:
             try:
                 if isinstance(result, Unreadable):
                     raise result
                 key, content = result
-                tensors = family().encode_video(content) if isinstance(content, Pixels) else _take(root, content, family())
+                tensors = (
+                    family().encode_video(content)
+                    if isinstance(content, Pixels)
+                    else _take(root, content, family())
+                )
             except Unreadable as error:
                 failures |= dict.fromkeys(windows, str(error))
                 continue
             if written:
                 written.result()
             # Copied here, on the thread whose stream computed them.
-            written = writer.submit(_store, shelf, key, windows[key], {n: t.cpu() for n, t in tensors.items()})
+            written = writer.submit(
+                _store, shelf, key, windows[key], {n: t.cpu() for n, t in tensors.items()}
+            )
             advance()
         if written:
             written.result()

@@ -19,7 +19,11 @@ from reeltune.errors import UserError, did_you_mean
 CONTROL_FOLDERS = {"control", "controls", "control_videos", "pose", "poses", "pose_videos"}
 REFERENCE_FOLDERS = {"reference", "references", "reference_images", "first_frames"}
 CAPTION_FOLDERS = {"captions", "prompts"}
-READY_FOLDERS = {"image_moments": "image_latents", "features": "prompt_embeds", "mask": "prompt_attention_mask"}
+READY_FOLDERS = {
+    "image_moments": "image_latents",
+    "features": "prompt_embeds",
+    "mask": "prompt_attention_mask",
+}
 
 
 @dataclass(slots=True)
@@ -52,9 +56,13 @@ def find_entries(folder: Folder, settings: IngestSettings) -> tuple[list[Entry],
     return sorted(entries, key=lambda entry: entry.path), {name: str(error) for name, error in unread.items()}
 
 
-def _read_tables(folder: Folder, settings: IngestSettings) -> tuple[dict[str, list[Row]], dict[str, Unreadable]]:
+def _read_tables(
+    folder: Folder, settings: IngestSettings
+) -> tuple[dict[str, list[Row]], dict[str, Unreadable]]:
     stems = {name for path in folder.footage for name in (stem(path), normal(path))}
-    own = [path for path in folder.files if suffix(path) in {".txt", *TABLE_SUFFIXES} and stem(path) not in stems]
+    own = [
+        path for path in folder.files if suffix(path) in {".txt", *TABLE_SUFFIXES} and stem(path) not in stems
+    ]
     siblings: dict[str, dict[str, Path]] = defaultdict(dict)
     for path in own:
         siblings[posixpath.dirname(path)][posixpath.basename(path).lower()] = folder.root / path
@@ -115,7 +123,11 @@ def _merge(entries: list[Entry]) -> list[Entry]:
         first = firsts.setdefault(entry.path, entry)
         if first.table == entry.table:
             kept.append(entry)
-        elif (first.captions, first.conditions, first.repeats) != (entry.captions, entry.conditions, entry.repeats):
+        elif (first.captions, first.conditions, first.repeats) != (
+            entry.captions,
+            entry.conditions,
+            entry.repeats,
+        ):
             raise _two_readings(entry.path, first.table, entry.table)
     return kept
 

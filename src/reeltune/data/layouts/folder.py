@@ -11,7 +11,9 @@ from pathlib import Path
 from reeltune.data.layouts import PICTURE_SUFFIXES, dataset_files, is_footage, suffix
 from reeltune.data.limits import Unreadable
 
-OUTSIDE = "it is outside the dataset folder, so it would not be versioned; move or link it in, and list it there"
+OUTSIDE = (
+    "it is outside the dataset folder, so it would not be versioned; move or link it in, and list it there"
+)
 
 
 def normal(path: str) -> str:

@@ -26,7 +26,13 @@ def read_lists(captions: Path, siblings: Mapping[str, Path]) -> list[Row]:
         for files in ([captions], controls, [path for path in pictures if "image" in path.name.lower()])
     ]
     return [
-        Row(path, [caption] if caption else [], control, image, reason=None if path else "its line names no file")
+        Row(
+            path,
+            [caption] if caption else [],
+            control,
+            image,
+            reason=None if path else "its line names no file",
+        )
         for path, caption, control, image in zip(paths, *columns, strict=True)
         if path or caption
     ]
@@ -55,5 +61,7 @@ def _aligned(file: Path, paths: list[str], paths_name: str) -> list[str]:
     no_path = next((number for number, (path, line) in pairs if line and not path), None)
     no_line = next((number for number, (path, line) in pairs if path and not line), None)
     if no_path and no_line:
-        raise Unreadable(f"line {no_path} of {paths_name} and line {no_line} of {file.name} are blank; {remedy}")
+        raise Unreadable(
+            f"line {no_path} of {paths_name} and line {no_line} of {file.name} are blank; {remedy}"
+        )
     return lines

@@ -57,7 +57,10 @@ class Columns:
     """The names that each role goes by, whatever their case and spacing."""
 
     def __init__(self, chosen: Mapping[Role, str]) -> None:
-        usual = {role: [name for name in names if name not in chosen.values()] for role, names in USUAL_COLUMNS.items()}
+        usual = {
+            role: [name for name in names if name not in chosen.values()]
+            for role, names in USUAL_COLUMNS.items()
+        }
         given = {role: [name] for role, name in chosen.items()}
         self.names = {role: list(map(_bare, names)) for role, names in (usual | given).items()}
         self.known = {name for names in self.names.values() for name in names}
@@ -173,11 +176,17 @@ def _header(text: str, columns: Columns) -> tuple[int, str, list[str]]:
     """The line, delimiter and cells of the row that names the most known columns."""
     csv.field_size_limit(MAX_TABLE_BYTES)
     candidates = [
-        (number, delimiter, [c.strip() for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))])
+        (
+            number,
+            delimiter,
+            [c.strip() for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))],
+        )
         for number, line in enumerate(itertools.islice(io.StringIO(text or "\n"), HEADER_WITHIN))
         for delimiter in ",;\t|"
     ]
-    return max(candidates, key=lambda c: (sum(_bare(cell) in columns.known for cell in c[2]), -c[0], len(c[2])))
+    return max(
+        candidates, key=lambda c: (sum(_bare(cell) in columns.known for cell in c[2]), -c[0], len(c[2]))
+    )
 
 
 def _delimited(text: str, columns: Columns) -> Iterator[Cells]:
@@ -207,5 +216,7 @@ def _split(text: str, skipped: int, delimiter: str) -> list[list[str]]:
     rows = list(parse(quoting=csv.QUOTE_NONE) if delimiter == "\t" else parse())
     for number, cells in enumerate(rows, skipped + 1):
         if any("\n" in cell for cell in cells):
-            raise Unreadable(f'it has a quote that is not closed, from line {number} on; write " in a cell as ""')
+            raise Unreadable(
+                f'it has a quote that is not closed, from line {number} on; write " in a cell as ""'
+            )
     return rows
