@@ -3,10 +3,10 @@
 The names in `__all__` are the public Python API (docs/api.md). Every submodule is internal.
 """
 
-from reeltune.api import generate, init, run, sync
+from reeltune.api import generate, init, inspect, run, sync
 from reeltune.environment import switch_telemetry_off
 from reeltune.errors import UserError
 
-__all__ = ["UserError", "generate", "init", "run", "sync"]
+__all__ = ["UserError", "generate", "init", "inspect", "run", "sync"]
 
 switch_telemetry_off()

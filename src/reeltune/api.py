@@ -7,14 +7,24 @@ from typing import Any
 Overrides = Mapping[str, Any] | None  # settings by dotted key, such as {"train.lr": 1e-4}
 
 
+def _with_model(settings: Overrides, model: str | None) -> dict[str, Any]:
+    return {**(settings or {}), **({"model.name": str(model)} if model else {})}
+
+
+def inspect(data: str | Path, *, model: str | None = None, settings: Overrides = None) -> dict[str, Any]:
+    """What will happen to each clip and why: the document that `reeltune inspect --json` prints."""
+    from reeltune.data.inspection import inspect_dataset
+
+    return inspect_dataset(Path(data), _with_model(settings, model))
+
+
 def init(
     directory: str | Path, data: str | Path, *, model: str | None = None, settings: Overrides = None
 ) -> Path:
     """Make a workspace in `directory` for the clips in `data`, and return its path."""
     from reeltune.workspace.create import create
 
-    overrides = {**(settings or {}), **({"model.name": model} if model else {})}
-    return create(Path(directory), data, overrides).root
+    return create(Path(directory), data, _with_model(settings, model)).root
 
 
 def sync(workspace: str | Path = ".") -> None:

@@ -43,9 +43,14 @@ def stages(ws: Workspace) -> dict[str, dict[str, Any]]:
             "bucket",
             ["model", *_data_keys(BucketSettings)],
             [ws.clips],
-            [ws.samples, ws.set_aside, {name(ws.model_lock): {**IN_GIT, "persist": True}}],
+            [ws.samples, ws.set_aside, ws.report, {name(ws.model_lock): {**IN_GIT, "persist": True}}],
         ),
-        **stage("latents", ["latents"], [ws.model_lock, ws.samples], [ws.manifest, ws.latents]),
+        **stage(
+            "latents",
+            ["latents", "data.max_set_aside"],
+            [ws.model_lock, ws.samples, ws.set_aside],
+            [ws.manifest, ws.latents, ws.undecodable],
+        ),
         **stage(
             "embeddings",
             ["decode.prompts", "decode.negative_prompt"],

@@ -29,6 +29,7 @@ class Workspace:
         self.report = root / "data/report.html"
 
         self.manifest = root / "cache/manifest.jsonl"
+        self.undecodable = root / "cache/set_aside.jsonl"
         self.latents = root / "cache/latents"
         self.captions = root / "cache/captions"
         self.prompts = root / "cache/prompts"
