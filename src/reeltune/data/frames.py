@@ -27,18 +27,17 @@ def read_sample(root: Path, sample: Sample) -> Pixels:
 
 def read_samples(root: Path, samples: Sequence[Sample]) -> Iterator[Pixels]:
     """Windows of one clip, in order of time."""
-    first = samples[0]
-    image = next(_part(root, "reference image", [first.image])) if first.image else None
+    images = _part(root, "reference image", [sample.image for sample in samples if sample.image])
     controls = _part(root, "control video", [sample.control for sample in samples if sample.control])
     views = [sample.video for sample in samples if sample.video]
-    for view, video in zip(views, read_views(root, views), strict=True):
-        tracks = first.tracks and read_tracks(root, first.tracks.path, view)
-        yield Pixels(video, next(controls) if first.control else None, image, tracks)
+    tracks = read_tracks(root, file.path, views) if (file := samples[0].tracks) else iter(())
+    for video in read_views(root, views):
+        yield Pixels(video, next(controls, None), next(images, None), next(tracks, None))
 
 
 def _part(root: Path, role: str, views: Sequence[View]) -> Iterator[Frames]:
     try:
-        yield from read_views(root, views)
+        yield from read_views(root, views) if views else ()
     except Unreadable as error:
         raise Unreadable(f"its {role} cannot be used: {views[0].path}: {error}") from None
 

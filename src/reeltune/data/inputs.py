@@ -52,4 +52,4 @@ def read_control(path: Path, shape: Shape, fps: float) -> tuple[Frames, Tracks |
         frames = next(read_views(path.parent, [view]))
     beside = path.with_name(f"{path.stem}.tracks.npz")
     with _blaming(beside):
-        return frames, read_tracks(path.parent, beside.name, view) if beside.exists() else None
+        return frames, next(read_tracks(path.parent, beside.name, [view])) if beside.exists() else None

@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,17 +50,19 @@ def check_length(tracked: int, media: Media) -> None:
         raise Unreadable(f"it has {tracked} frames and the video has {media.frames}; track every frame")
 
 
-def read_tracks(root: Path, name: str, view: View) -> Tracks:
-    """The tracks at the view's frames and in its pixels. Points outside its crop are not visible."""
-    media, whole = view.media, load_tracks(root / name)
+def read_tracks(root: Path, name: str, views: Sequence[View]) -> Iterator[Tracks]:
+    """The tracks at each view's frames and in its pixels. Points outside its crop are not visible."""
+    media, whole = views[0].media, load_tracks(root / name)
     check_length(len(whole.points), media)
-    chosen = np.searchsorted(_starts(root, media), view.cutoffs(), side="right") - 1
-    scale = np.array(view.scaled[::-1]) / (media.width, media.height)
-    points = (whole.points[chosen] + 0.5) * scale - 0.5 - view.corner[::-1]  # whole numbers are pixel centres
-    inside = ((points >= -0.5) & (points < np.array(view.shape[:0:-1]) - 0.5)).all(-1)
-    return Tracks(
-        np.nan_to_num(points, posinf=0, neginf=0).astype(np.float32), whole.visible[chosen] & inside
-    )
+    starts = np.array(_starts(root, media))
+    for view in views:
+        chosen = np.searchsorted(starts, view.cutoffs(), side="right") - 1
+        scale = np.array(view.scaled[::-1]) / (media.width, media.height)
+        points = (whole.points[chosen] + 0.5) * scale - 0.5 - view.corner[::-1]  # pixel centres are whole
+        inside = ((points >= -0.5) & (points < np.array(view.shape[:0:-1]) - 0.5)).all(-1)
+        yield Tracks(
+            np.nan_to_num(points, posinf=0, neginf=0).astype(np.float32), whole.visible[chosen] & inside
+        )
 
 
 def _starts(root: Path, media: Media) -> list[float]:
