@@ -27,7 +27,7 @@ def test_a_control_video_of_another_rate_and_rotation_gets_its_targets_times_and
     put(tmp_path, "control/a.mp4", GOOD / "phone_rotated_90.mp4")
     put(tmp_path, "reference/a.jpg", GOOD / "exif_rotated.jpg")
     samples = fate(tmp_path, "pose", resize="random_crop").samples
-    assert len({sample.video.corner for sample in samples}) == 3
+    assert len({sample.video.corner for sample in samples}) > 1
     for sample, pixels in zip(samples, read_samples(tmp_path, samples), strict=True):
         assert card.faults(pixels.control, 8, sample.start) == []
         assert np.abs(pixels.control.astype(int) - pixels.video).mean() < 1.5

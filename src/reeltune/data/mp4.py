@@ -9,13 +9,15 @@ from reeltune.data.pixels import Frames
 from reeltune.files import replacing
 
 BT709, LIMITED_RANGE = 1, 1  # FFmpeg's codes
+# On some CPUs the macroblock tree gives other bytes from one call to the next.
+X264 = {"crf": "14", "threads": "1", "x264-params": "mbtree=0:cpu-independent=1"}
 
 
 def write_mp4(path: Path, frames: Frames, fps: float) -> None:
     """H.264 in 4:2:0, converted with BT.709 and tagged so. Equal frames give equal bytes."""
     with replacing(path) as partial, av.open(partial, "w", "mp4", {"movflags": "+faststart"}) as container:
         rate = Fraction(fps).limit_denominator(1001)
-        stream = container.add_stream("libx264", rate, {"crf": "14", "threads": "1"})
+        stream = container.add_stream("libx264", rate, dict(X264))
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
         codec = stream.codec_context
