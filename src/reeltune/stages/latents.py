@@ -31,7 +31,7 @@ def run(ws: Workspace) -> StageReport:
     check_enough(
         [sample for _, sample in kept], [*lost, *read_table(ws.set_aside, SetAside)], ws.settings.data
     )
-    write_table(ws.manifest.with_name("set_aside.jsonl"), lost)
+    write_table(ws.undecodable, lost)
 
     keys = {key for key, _ in kept}
     ws.latent_shelf.link(keys, ws.latents)
