@@ -9,6 +9,7 @@ from transformers import T5EncoderModel
 
 from reeltune.errors import UserError
 from reeltune.families.loading import load_network
+from reeltune.sampling.sampler import Sampler
 from reeltune.sampling.single import generate_video
 from reeltune.workspace.layout import Workspace
 from tests.exports.pins import WEIGHTS, assert_same_weights, edit_json, nudge, pin
@@ -95,6 +96,24 @@ def test_generate_follows_a_base_model_that_has_moved(tmp_path, workspace, model
         Workspace(workspace), "a", tmp_path / "a.mp4", quick, weights=trained_lora.trained_model
     )
     assert here.read_bytes() == generate_video(trained_lora, "a", tmp_path / "b.mp4", quick).read_bytes()
+
+
+def test_generate_finds_the_earlier_base_of_an_earlier_model(tmp_path, workspace, model_copy, trained_lora):
+    run_here(workspace, until="bucket")
+    nudge(model_copy / "transformer" / WEIGHTS)
+    run_here(workspace, {"model.name": str(model_copy)}, "bucket")
+    base = Sampler(Workspace(workspace), trained_lora.trained_model).family.files
+    assert base.path("transformer") == trained_lora.model_files().path("transformer")
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_another_model_does_not_borrow_what_it_lacks(tmp_path, tiny_ltx, model_copy, is_changed):
+    lacking = "text_encoder" if is_changed else "transformer"
+    shutil.rmtree(model_copy / lacking)
+    if is_changed:
+        nudge(model_copy / "transformer" / WEIGHTS)
+    with pytest.raises(UserError, match=f"no usable {lacking}"):
+        pin(tmp_path, model_copy, pin(tmp_path, tiny_ltx))
 
 
 def lose_a_shard(model):

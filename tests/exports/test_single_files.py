@@ -1,6 +1,7 @@
 """Components as the bare `.safetensors` files that ComfyUI keeps."""
 
 import re
+import shutil
 
 import pytest
 import torch
@@ -10,10 +11,13 @@ from safetensors.torch import load_file, save_file
 from transformers import T5EncoderModel
 
 from reeltune.errors import UserError
+from reeltune.families.base import load_family
 from reeltune.families.loading import load_network
 from reeltune.families.single_file import load_single_file
-from tests.exports.pins import WEIGHTS, assert_same_weights, edit_json, pin
+from reeltune.workspace.layout import Workspace
+from tests.exports.pins import WEIGHTS, assert_same_weights, edit_json, nudge, pin
 from tests.support.checkpoints import TRANSFORMER_SIZE
+from tests.support.workspaces import run_here
 
 NATIVE = {"proj_in": "patchify_proj", "time_embed.": "adaln_single.", "norm_q": "q_norm", "norm_k": "k_norm"}
 WAN_NATIVE = {
@@ -91,6 +95,26 @@ def test_a_file_of_another_component_is_refused(tmp_path, tiny_ltx):
     files = pin(tmp_path, tiny_ltx, components={"vae": tiny_ltx / "transformer" / WEIGHTS})
     with pytest.raises(UserError, match="holds no AutoencoderKLLTXVideo"):
         load_network(AutoencoderKLLTXVideo, files, "vae", torch.float32)
+
+
+def test_the_cards_snippet_loads_the_replaced_components(
+    tmp_path, workspace, model_copy, native, monkeypatch
+):
+    save_file({key: 2 * weight for key, weight in native.items()}, workspace / "ltx.safetensors")
+    nudge(shutil.move(model_copy / "vae", workspace / "my-vae") / WEIGHTS)
+    parts = {"transformer": "ltx.safetensors", "vae": "my-vae"}
+    run_here(workspace, {"model.name": str(model_copy), "model.components": parts}, "train")
+    ws = Workspace(workspace)
+    (workspace / "model").symlink_to(model_copy)
+    monkeypatch.chdir(workspace)
+    (code,) = re.findall(r"```python\n(.*?)frames =", (ws.trained_model / "README.md").read_text(), re.DOTALL)
+    exec(code.replace('folder = "."', 'folder = "outputs/model"'), names := {})
+
+    family = load_family(ws.model_files(), ws.settings.latents)
+    assert_same_weights(names["pipeline"].vae, family.vae)
+    assert_same_weights(
+        names["pipeline"].transformer.proj_in, family.objective(torch.float32).transformer.proj_in
+    )
 
 
 def wans_own_name(key):

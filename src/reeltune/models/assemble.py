@@ -61,7 +61,7 @@ def _assemble(settings: ModelSettings, root: Path, memo: Memo, previous: PinnedM
         location=location,
         geometry=described.geometry,
         options=options.model_dump(mode="json", exclude_defaults=True),
-        components=_completed(found, earlier, described),
+        components=_completed(found, previous, described),
         index=_read_index(base) if base else {},
     )
     _check_fit(ModelFiles(model, root, None), base)
@@ -111,21 +111,25 @@ def _pin_replacement(
 
 
 def _completed(
-    found: dict[str, Component | None], earlier: dict[str, Component], described: Description
+    found: dict[str, Component | None], previous: PinnedModel | None, described: Description
 ) -> dict[str, Component]:
-    """A copy of the pinned model may lack parts, such as encoders whose work is cached. Those stay pinned."""
-    present = {name: part for name, part in found.items() if part}
-    is_copy = all(name in earlier and earlier[name].digest == part.digest for name, part in present.items())
-    has_weights = any(file.endswith(".safetensors") for part in present.values() for file in part.files)
-    for name in sorted(found.keys() - present.keys()):
-        if is_copy and has_weights and name in earlier and name not in described.spec.optional_components:
-            present[name] = earlier[name]
-        elif name not in described.spec.optional_components:
-            raise UserError(
-                f"The model {described.location} has no usable {name}: reeltune reads JSON and "
-                f".safetensors files. Download it again, or set model.components.{name}."
-            )
+    """A copy of the pinned model may lack its encoders, whose work is cached. They stay pinned."""
+    spec, present = described.spec, {name: part for name, part in found.items() if part}
+    if previous:
+        encoders = {*spec.video_encoders, *spec.text_encoders} - previous.settings.components.keys()
+        lacking = {n: part for n, part in previous.components.items() if n in encoders - present.keys()}
+        if _digests(present | lacking) == _digests(previous.components):
+            present |= lacking
+    for name in sorted(found.keys() - present.keys() - set(spec.optional_components)):
+        raise UserError(
+            f"The model {described.location} has no usable {name}: reeltune reads JSON and "
+            f".safetensors files. Download it again, or set model.components.{name}."
+        )
     return present
+
+
+def _digests(components: dict[str, Component]) -> dict[str, str]:
+    return {name: part.digest for name, part in components.items()}
 
 
 def _check_fit(files: ModelFiles, base: Source | None) -> None:

@@ -78,16 +78,17 @@ class PinnedModel(Record):
 
     def on_this_machine(self, current: "PinnedModel", memo: Memo) -> Self:
         """Undo `portable`: each part where its content was last seen, and `current`'s neutral options."""
-        current.remember_places(memo)
+        in_use = {part.digest: part for part in current.components.values()}
+
+        def placed(part: Component) -> Component:
+            seen = None if part.revision else memo.get(digest("place", part.digest))
+            return in_use.get(part.digest) or Component.model_validate(seen or part)
+
         decisive = current.spec.parse_options(current.options).decisive()
-        neutral = {
-            k: v for k, v in current.options.items() if k not in decisive and current.family == self.family
-        }
-        seen = {
-            name: memo.get(digest("place", part.digest)) or part for name, part in self.components.items()
-        }
-        components = {name: Component.model_validate(part) for name, part in seen.items()}
-        return self.model_copy(update={"components": components, "options": self.options | neutral})
+        neutral = {key: value for key, value in current.options.items() if key not in decisive}
+        options = self.options | (neutral if current.family == self.family else {})
+        components = {name: placed(part) for name, part in self.components.items()}
+        return self.model_copy(update={"components": components, "options": options})
 
 
 @dataclass(frozen=True)
