@@ -11,6 +11,7 @@ from reeltune.config.section import Shape
 from reeltune.data.frames import read_sample
 from reeltune.data.inputs import read_control, read_image
 from reeltune.data.pixels import Frames, Pixels, Tracks
+from reeltune.data.ready import text_names
 from reeltune.data.records import Sample
 from reeltune.errors import UserError, did_you_mean
 from reeltune.sampling.choices import prompts
@@ -63,7 +64,7 @@ def planned_shots(ws: Workspace, family: "Family", usual_shape: Shape) -> list[S
 
 def _named(clips: list[str], samples: dict[str, Sample]) -> list[str]:
     latest_first = sorted(samples, key=lambda key: -samples[key].start)
-    keys = {samples[key].video.path: key for key in latest_first}
+    keys = {samples[key].clip: key for key in latest_first}
     if unknown := [clip for clip in clips if clip not in keys]:
         hint = did_you_mean(unknown[0], keys) or " `reeltune inspect` lists the clips."
         raise UserError(f"decode.clips: {unknown[0]} is not among the dataset's usable clips.{hint}")
@@ -76,30 +77,27 @@ def _matching(texts: list[str], samples: dict[str, Sample]) -> list[str]:
     videos = [key for key in ranked if samples[key].bucket[0] > 1] or ranked
     others = itertools.cycle([key for key in videos if samples[key].split == "val"] or videos)
     return [
-        next((key for key in videos if text in samples[key].captions), None) or next(others) for text in texts
+        next((key for key in videos if text in text_names(samples[key])), None) or next(others)
+        for text in texts
     ]
 
 
 def _conditioned(ws: Workspace, family: "Family", text: str, key: str, sample: Sample) -> Shot:
     shape, inputs = ws.settings.decode.size or sample.bucket, ws.model.spec.inputs(ws.model.task)
-    if getattr(sample, "ready", None):  # there are no source pixels to resize
-        shape, pixels = sample.bucket, Pixels(**family.decode_video(read_entry(entry_path(ws.latents, key))))
+    if sample.video is None:  # ready tensors have no pixels but those that they decode to
+        decoded = family.decode_video(read_entry(entry_path(ws.latents, key)))
+        shape, pixels = sample.bucket, Pixels(decoded["video"], image=decoded.get("image"))
     elif shape == sample.bucket:
         pixels = read_sample(ws.dataset, sample)
     else:
-        image = read_image(ws.dataset / (sample.image or sample.video).path, *shape[1:])
-        path = ws.dataset / (sample.control or sample.video).path
-        control, tracks = (
-            read_control(path, shape, ws.settings.data.fps) if "control" in inputs else (None, None)
-        )
-        pixels = Pixels(image, control, image, tracks)
-    image = pixels.video[:1] if pixels.image is None else pixels.image
-    control = pixels.video if pixels.control is None else pixels.control
-    return Shot(
-        text,
-        shape,
-        image if "image" in inputs else None,
-        control if "control" in inputs else None,
-        pixels.tracks,
-        sample.video.path,
-    )
+        pixels = Pixels(read_image(ws.dataset / (sample.image or sample.video).path, *shape[1:]))
+        if "control" in inputs:
+            path = ws.dataset / (sample.control or sample.video).path
+            control, tracks = read_control(path, shape, ws.settings.data.fps)
+            pixels = Pixels(pixels.video, control, tracks=tracks)
+    given = {
+        "image": pixels.video[:1] if pixels.image is None else pixels.image,
+        "control": pixels.video if pixels.control is None else pixels.control,
+    }
+    used = {name: frames if name in inputs else None for name, frames in given.items()}
+    return Shot(text, shape, used["image"], used["control"], pixels.tracks, sample.clip)

@@ -57,11 +57,11 @@ def _reconstruct(ws: Workspace, family: Family, folder: Path) -> Iterator[Row]:
             panels = decoded if source is None else np.concatenate([source, decoded], axis=2)
             write_mp4(folder / name, panels, ws.settings.data.fps)
             ratio = None if source is None else psnr(source, decoded)
-            yield {"file": name, "clip": sample.video.path, "part": part, "psnr": ratio}
+            yield {"file": name, "clip": sample.clip, "part": part, "psnr": ratio}
 
 
 def _sources(ws: Workspace, sample: Sample) -> dict[str, Frames | None]:
-    if getattr(sample, "ready", None):
+    if sample.ready:
         return {}
     pixels = read_sample(ws.dataset, sample)
     image = pixels.video[:1] if pixels.image is None else pixels.image
