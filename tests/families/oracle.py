@@ -85,7 +85,7 @@ class Oracle:
         return self.lessons[level, seed]
 
     def level(self, call):
-        return min(0.2505 + 0.5 * (call.timestep - self.low) / (self.high - self.low), 1.0)
+        return float(np.clip(0.2505 + 0.5 * (call.timestep - self.low) / (self.high - self.low), 1e-3, 1))
 
     def solve(self, call):
         """The training target for the input of `call`, and the noise that this input implies."""
@@ -136,9 +136,9 @@ def pixel_error(frames, expected):
     return int(np.abs(frames.astype(int) - expected).max())
 
 
-def assert_same_inputs(subject):
+def assert_same_inputs(subject, objective):
     """Each call of the stock pipeline is, but for its noise, one that training makes too."""
-    pipeline, objective, calls = subject.stock(), subject.objective(), []
+    pipeline, calls = subject.stock(), []
     with intercepted(pipeline, lambda made, prediction: calls.extend(made) or prediction):
         subject.run_stock(pipeline)
     oracles = {text: Oracle(objective, subject.batch(texts=[text])) for text in (CAPTIONS[0], "")}

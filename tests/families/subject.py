@@ -21,7 +21,7 @@ from tests.support.workspaces import bare_workspace, run_here
 
 CPU = torch.device("cpu")
 # Long, so that they stand out from hundreds of padding tokens, and unequal, so that a batch is padded.
-CAPTIONS = (" ".join(["red left"] * 20), " ".join(["blue down slowly"] * 20))
+CAPTIONS = (" ".join(["red"] * 220), " ".join(["blue"] * 120))
 STEPS, GUIDANCE, SEED = 4, 3.0, 5
 
 

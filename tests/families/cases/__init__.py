@@ -26,7 +26,7 @@ class Released:
 class Case:
     """One family and task on a tiny checkpoint."""
 
-    name: str
+    name: str  # starts with the family's
     save: Callable[[Path], object]  # writes the checkpoint into a folder
     task: str = "t2v"
     shape: tuple[int, int, int] = (9, 32, 32)

@@ -32,7 +32,7 @@ def save(folder, **config):
         scaling_factor=1.15258426 if is_2b else 0.7,
         invert_scale_latents="patch_size_t" in config,
     )
-    sharpen(vae.encoder, vae.encoder.conv_out.conv, 16, gain=3)
+    sharpen(vae.encoder, vae.encoder.conv_out.conv, 16, gain=6)
     scheduler = CogVideoXDDIMScheduler(
         prediction_type="v_prediction",
         rescale_betas_zero_snr=True,
@@ -91,6 +91,7 @@ def steered(name, config, size, frames, without):
         size,
         shape=(frames, 16, 16),
         settings={"model.options": {"control_channels": 8, "control_layers": 2}},
+        overfitting={"train.steps": 100, "train.lr": 0.01},
         without={"export": "no stock pipeline takes the ControlNet", **without},
     )
 

@@ -18,7 +18,7 @@ from tests.support.checkpoints import save_tiny_ltx
 
 def save(folder):
     vae = AutoencoderKLLTXVideo.from_pretrained(save_tiny_ltx(folder) / "vae")
-    sharpen(vae.encoder, vae.encoder.conv_out.conv, 128, gain=3)
+    sharpen(vae.encoder, vae.encoder.conv_out.conv, 128, gain=8)
     vae.save_pretrained(folder / "vae")
 
 
@@ -27,7 +27,7 @@ def save_condition_model(folder):
     pipeline = LTXPipeline.from_pretrained(save_tiny_ltx(folder.with_name("older")))
     vae = AutoencoderKLLTXVideo.from_config(pipeline.vae.config, timestep_conditioning=True)
     vae.load_state_dict(pipeline.vae.state_dict(), strict=False)
-    sharpen(vae.encoder, vae.encoder.conv_out.conv, 128, gain=3)
+    sharpen(vae.encoder, vae.encoder.conv_out.conv, 128, gain=8)
     parts = pipeline.components | {"vae": vae, "scheduler": FlowMatchEulerDiscreteScheduler()}
     LTXConditionPipeline(**parts).save_pretrained(folder)
 

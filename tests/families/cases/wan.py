@@ -29,7 +29,7 @@ def save(folder, channels=16, in_channels=16, clip=False, boundary=None):
     is_5b = channels == 48
     size = {"base_dim": 4, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1, **(VAE_5B if is_5b else {})}
     vae = AutoencoderKLWan(z_dim=channels, **size, **latent_statistics(channels))
-    sharpen(vae.encoder, vae.quant_conv, channels, gain=4)
+    sharpen(vae.encoder, vae.quant_conv, channels, gain=10)
     transformer = partial(
         WanTransformer3DModel,
         **TRANSFORMER_SIZE,
@@ -93,6 +93,7 @@ def case(name, task, checkpoint, *sizes, shape=(9, 32, 48)):
         shape=shape,
         stock=pipeline.from_pretrained,
         tolerance=0.03,  # UniPC rounds its timesteps to integers
+        overfitting={"train.steps": 300, "train.noise_shift": 4} if "boundary" in checkpoint else {},
         released=sizes,
     )
 
