@@ -30,7 +30,7 @@ def generators(*seeds):
 
 
 def drifting_waves(shape, tint, velocity):
-    time, y, x = np.mgrid[: shape[0], : shape[1], : shape[2]]
+    time, y, x = np.mgrid[1 : shape[0] + 1, : shape[1], : shape[2]]  # from 1, so that stills differ too
     waves = np.sin((x - velocity[0] * time) / 2.5) + np.sin((y - velocity[1] * time) / 2)
     return (128 + 20 * waves[..., None] + tint).astype(np.uint8)
 
@@ -44,6 +44,11 @@ def write_waves(folder, case, count):
         (folder / f"{number}.txt").write_text(CAPTIONS[number % 2])
     case.add_conditions(folder)
     return folder
+
+
+def progress(sampled, own, other):
+    """Where a latent lies between two clips' latents: 0 at the other's, 1 at its own."""
+    return float(((sampled - other) * (own - other)).sum() / (own - other).square().sum())
 
 
 @contextmanager
@@ -66,7 +71,7 @@ class Subject:
         self.ws = self.new_workspace(folder)
         run_here(self.ws.root, until="embeddings")
         self.family = load_family(self.ws.model_files(), self.ws.settings.latents, CPU)
-        self.samples = sorted(read_table(self.ws.samples, Sample), key=lambda sample: sample.video.path)
+        self.samples = sorted(read_table(self.ws.samples, Sample), key=lambda sample: sample.clip)
         self.pixels = [read_sample(self.ws.dataset, sample) for sample in self.samples]
 
     def new_workspace(self, folder, clips=2):

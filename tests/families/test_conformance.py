@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from reeltune.training.precision import autocast
 from reeltune.training.trainable import trainable_objective, trainable_weights
 from tests.families.cases import all_cases
 from tests.families.oracle import Oracle, assert_same_inputs, oracle_errors, pixel_error
-from tests.families.subject import CAPTIONS, CPU, generators
+from tests.families.subject import CAPTIONS, CPU, generators, progress
 from tests.support.workspaces import run_here
 
 RELEASED = {f"{case.name}-{size.preset}": size for case in all_cases() for size in case.released}
@@ -52,7 +53,6 @@ def test_every_task_and_released_preset_has_a_case():
 @cases_with("oracle")
 def test_our_targets_lead_the_stock_pipeline_to_the_clip(subject):
     errors = oracle_errors(subject, subject.objective())
-    print("ORACLE", subject.case.name, errors)
     assert errors["latent"] < subject.case.tolerance
     assert errors["noise"] < subject.case.tolerance
     assert errors["pixels"] <= 2
@@ -159,14 +159,11 @@ def test_full_training_on_two_clips_samples_each_from_its_prompt(subject, tmp_pa
     ws = subject.new_workspace(tmp_path)
     run_here(ws.root, OVERFITTING | dict(subject.case.overfitting), until="decode")
     objective = load_trained(subject.family, ws.trained_model, torch.float32)
-    clips = [posterior(entry["moments"][None]).flatten() for entry in subject.entries]
+    clips = [posterior(entry["moments"][None]) for entry in subject.entries]
     for clip in (0, 1):
         sampled, _ = subject.generate(objective, subject.request(clip, steps=8, guidance=1))
-        own, other = clips[clip], clips[1 - clip]
-        # 0 at the other clip and 1 at its own. Both start from one noise, so chance cannot pass both.
-        progress = (sampled.flatten() - other) @ (own - other) / (own - other).square().sum()
-        print("PROGRESS", subject.case.name, float(progress))
-        assert progress > 0.6
+        # Both start from one noise, so chance cannot pass both.
+        assert progress(sampled, clips[clip], clips[1 - clip]) > 0.6
 
 
 @pytest.mark.slow
@@ -184,7 +181,8 @@ def test_a_lora_goes_through_the_pipeline(subject, tmp_path, shared_mlflow):
 @pytest.mark.parametrize("name", RELEASED)
 @meta_kernels.patch(meta_nonzero_assume_all_nonzero=True)
 @torch.no_grad()
-def test_a_preset_runs_at_its_released_size(name):
+def test_a_preset_runs_at_its_released_size(name, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses the meta device
     released = RELEASED[name]
     spec, preset = presets()[released.preset]
     with torch.device("meta"):

@@ -49,7 +49,6 @@ def test_the_oracle_catches(subject, fault, monkeypatch):
     objective = subject.objective()
     fault(subject, objective, monkeypatch)
     errors = oracle_errors(subject, objective)
-    print("BITE", subject.case.name, fault.__name__, errors)
     assert max(errors["latent"], errors["noise"]) > 10 * subject.case.tolerance
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import T5EncoderModel
 
+from reeltune.console import progress
 from reeltune.data.pixels import Frames, Pixels
 from reeltune.errors import UserError
 from reeltune.families.base import Family, Request, Tensors
@@ -99,14 +100,16 @@ class StockFamily(Family):
                 arguments[f"{prefix}prompt_attention_mask"] = text["mask"]
         frames, height, width = request.shape
         pipeline.set_progress_bar_config(disable=True)
-        latents: Tensor = pipeline(
-            num_frames=frames,
-            height=height,
-            width=width,
-            num_inference_steps=request.steps,
-            guidance_scale=request.guidance,
-            generator=torch.Generator().manual_seed(request.seed),
-            output_type="latent",
-            **arguments,
-        ).frames
+        with progress("Sampling", request.steps) as advance:
+            latents: Tensor = pipeline(
+                callback_on_step_end=lambda *_: advance("") or {},
+                num_frames=frames,
+                height=height,
+                width=width,
+                num_inference_steps=request.steps,
+                guidance_scale=request.guidance,
+                generator=torch.Generator().manual_seed(request.seed),
+                output_type="latent",
+                **arguments,
+            ).frames
         return latents.float()

@@ -22,7 +22,8 @@ V1_5 = {**ROPE, "patch_size_t": 2, "patch_bias": False, "sample_height": 300, "s
 V1_5_I2V = {**V1_5, "in_channels": 32, "ofs_embed_dim": 8}
 
 
-def save(folder, **config):
+def save(folder, reach=1, **config):
+    """`reach` scales the output: a frozen base must be able to give values as large as the latents."""
     torch.manual_seed(0)
     is_2b = "use_rotary_positional_embeddings" not in config
     vae = AutoencoderKLCogVideoX(
@@ -42,6 +43,7 @@ def save(folder, **config):
     )
     config = {"sample_height": 4, "sample_width": 6, "sample_frames": 9, **TRANSFORMER_SIZE, **config}
     transformer = CogVideoXTransformer3DModel(**config, text_embed_dim=32, time_embed_dim=8)
+    transformer.proj_out.weight.data *= reach
     pipeline = CogVideoXImageToVideoPipeline if "in_channels" in config else CogVideoXPipeline
     pipeline(tiny_tokenizer(), tiny_t5(), vae, transformer, scheduler).save_pretrained(folder)
 
@@ -87,11 +89,11 @@ def steered(name, config, size, frames, without):
     return case(
         name,
         "trajectory",
-        config,
+        config | {"reach": 3},
         size,
         shape=(frames, 16, 16),
         settings={"model.options": {"control_channels": 8, "control_layers": 2}},
-        overfitting={"train.steps": 100, "train.lr": 0.01},
+        overfitting={"train.steps": 60, "train.lr": 0.01},
         without={"export": "no stock pipeline takes the ControlNet", **without},
     )
 
@@ -102,6 +104,7 @@ CASES = [
         "t2v",
         {},
         released("cogvideox-2b", 1.69, {"num_attention_heads": 30, "num_layers": 30}),
+        overfitting={"train.steps": 250},
     ),
     # Of another aspect ratio than the transformer's own grid, which shifts its rotary positions.
     case("cogvideox5b-t2v", "t2v", ROPE, released("cogvideox-5b", 5.57, ROPE), shape=(9, 32, 32)),
@@ -116,7 +119,7 @@ CASES = [
     ),
     steered(
         "cogvideox5b-trajectory",
-        I2V | {"sample_height": 2, "sample_width": 2},
+        I2V | {"sample_height": 2, "sample_width": 2, "num_attention_heads": 4},
         released("cogvideox-5b-i2v", 6.72, I2V, steered=True),
         frames=9,
         without={},

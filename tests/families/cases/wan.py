@@ -93,7 +93,7 @@ def case(name, task, checkpoint, *sizes, shape=(9, 32, 48)):
         shape=shape,
         stock=pipeline.from_pretrained,
         tolerance=0.03,  # UniPC rounds its timesteps to integers
-        overfitting={"train.steps": 300, "train.noise_shift": 4} if "boundary" in checkpoint else {},
+        overfitting={"train.steps": 300, "train.noise_shift": 4} if name == "wan2.2-t2v" else {},
         released=sizes,
     )
 

@@ -47,5 +47,5 @@ def track(frames: Frames, queries: NDArray[np.float32]) -> Tracks:
 def _follow(
     first: NDArray[np.uint8], second: NDArray[np.uint8], points: NDArray[np.float32]
 ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-    moved, status, _ = cv2.calcOpticalFlowPyrLK(first, second, points, None, winSize=(11, 11), maxLevel=3)
+    moved, status, _ = cv2.calcOpticalFlowPyrLK(first, second, points, None, winSize=(15, 15), maxLevel=3)
     return moved, status[:, 0] == 1
