@@ -1,4 +1,4 @@
-"""A model with all that upsets parallel training: samples that choose a network, repeated calls, idle weights."""
+"""All that upsets parallel training: samples that choose a network, repeated calls and idle weights."""
 
 import copy
 from unittest.mock import patch

@@ -6,17 +6,14 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import load_file
 
-from reeltune.config.train import TrainSettings
 from reeltune.families.base import load_family
 from reeltune.stages import run_stage
 from reeltune.store.entries import entry_path, read_entry, write_entry
-from reeltune.training.feed import Feed
-from reeltune.training.loader import CPU, Loader
+from reeltune.training.loader import Loader
 from reeltune.training.model_record import ModelRecord
 from reeltune.training.parallel import Parallel
-from reeltune.training.precision import compute_dtype
 from reeltune.training.runs import RunFolder
-from reeltune.training.trainable import trainable_objective
+from reeltune.training.set_up import set_up
 from reeltune.training.trainer import Trainer
 from reeltune.workspace.layout import Workspace
 
@@ -85,11 +82,10 @@ def poison(ws, example):
 
 def make_trainer(ws, **changes):
     """A trainer and its steps, without a session around them."""
-    recipe = TrainSettings(**ws.settings.train.model_dump() | changes)
-    parallel, dtype = Parallel(recipe), compute_dtype(recipe.precision, CPU)
-    objective = trainable_objective(load_family(ws.model_files(), ws.settings.latents), recipe, dtype, 0)
-    feed = Feed(ws.examples("train"), Loader.of(ws), objective, recipe, 0, parallel.place, CPU)
-    return Trainer(objective, recipe, 0, parallel, dtype, feed.largest()), feed
+    own = Workspace(ws.root)
+    own.settings = ws.with_overrides({f"train.{name}": value for name, value in changes.items()})
+    family = load_family(own.model_files(), own.settings.latents)
+    return set_up(own, family, Parallel(own.settings.train), own.examples("train"), Loader.of(own))
 
 
 def gradients(trainer, feed):

@@ -72,9 +72,9 @@ def train_cases(_, cases, unrouted):
                 assert not loop.train(Workspace(Path(resumed)))["is_finished"]
                 assert loop.train(Workspace(Path(resumed)))["is_finished"]
             assert taken == [1, 2, 3, 4, 5, 6]
-    with with_experts(), patch.object(Experts, "route", Objective.route):
-        with pytest.raises(UserError, match="cannot be sharded"):
-            loop.train(Workspace(Path(unrouted)))
+    refused = pytest.raises(UserError, match="cannot be sharded")
+    with with_experts(), patch.object(Experts, "route", Objective.route), refused:
+        loop.train(Workspace(Path(unrouted)))
     return layouts
 
 

@@ -1,8 +1,6 @@
 """The launcher: shares, failures, stops and a second machine."""
 
 import json
-import os
-import signal
 import subprocess
 import sys
 import threading
@@ -16,25 +14,10 @@ from reeltune.environment import child_environment
 from reeltune.errors import StageFailed, UserError
 from reeltune.training.ranks import job, nodes, spread
 from tests.support.workspaces import bare_workspace, run_here
-from tests.training.support import configured, files_in, weights_in
+from tests.training.rank_work import describe_share, misbehave
+from tests.training.support import configured, files_in, wait_for, weights_in
 
 pytestmark = pytest.mark.slow
-
-
-def describe_share(ws, items):
-    return {"rank": os.environ.get("RANK"), "items": items, "seed": ws.settings.seed}
-
-
-def misbehave(ws, items):
-    """The first rank would wait for ever, as it does in a collective with a dead peer."""
-    (ws.root / f"rank-{os.getpid()}").touch()
-    if items == ["die"]:
-        os.kill(os.getpid(), signal.SIGKILL)
-    if items == ["lose the machine"]:
-        os.kill(os.getppid(), signal.SIGKILL)  # the `reeltune join` that the test started
-    if items == ["refuse"]:
-        raise UserError("clip.mp4 is unreadable.")
-    threading.Event().wait()
 
 
 def have_all_ended(ws):
@@ -85,18 +68,23 @@ def test_a_failing_rank_ends_the_others(fresh, deed, kind, message):
     assert have_all_ended(ws)
 
 
-def test_a_machine_that_never_comes_or_is_lost_ends_the_run(fresh, monkeypatch):
-    ws = fresh({"train.nodes": 2})
-    with monkeypatch.context() as impatient, pytest.raises(UserError, match="only 1 of 2 machines"):
-        impatient.setattr(nodes, "SECONDS_TO_JOIN", 0)
-        spread(ws, describe_share, "ab")
+def test_a_machine_that_never_comes_ends_the_run(fresh, monkeypatch):
+    monkeypatch.setattr(nodes, "SECONDS_TO_JOIN", 0)
+    with pytest.raises(UserError, match="only 1 of 2 machines"):
+        spread(fresh({"train.nodes": 2}), describe_share, "ab")
 
-    with second_machine(ws) as machine, pytest.raises(StageFailed, match="node 1, has gone silent"):
-        threading.Thread(
-            target=lambda: (machine.wait(), monkeypatch.setattr(job, "SECONDS_OF_SILENCE", 2))
-        ).start()
-        spread(ws, misbehave, ["wait", "lose the machine"])
-    assert have_all_ended(ws)  # the lost machine's rank too, which nobody was left to end
+
+def test_a_lost_machine_ends_the_run(fresh, monkeypatch):
+    def lose_patience_when_it_dies():
+        machine.wait()
+        monkeypatch.setattr(job, "SECONDS_OF_SILENCE", 2)
+
+    ws = fresh({"train.nodes": 2})
+    with second_machine(ws) as machine:
+        threading.Thread(target=lose_patience_when_it_dies).start()
+        with pytest.raises(StageFailed, match="node 1, has gone silent"):
+            spread(ws, misbehave, ["wait", "lose the machine"])
+    wait_for(lambda: have_all_ended(ws))  # the lost machine's rank too, which nobody was left to end
 
 
 def test_two_machines_encode_train_and_validate_as_one_does(workspace, tmp_path, clips, tiny_ltx):

@@ -79,9 +79,9 @@ def test_repeated_ones_stop_the_run_and_keep_the_last_good_checkpoint(fresh, mon
         (losses := forward(*arguments)).total.add_(torch.inf)  # its gradient is finite
         return losses
 
-    with watching_steps({4: lambda: monkeypatch.setattr(LTXObjective, "forward", overflowing)}):
-        with pytest.raises(UserError, match=r"gave up at step 13 .* clip-\d+\.mp4"):
-            train(ws)
+    breakdown = {4: lambda: monkeypatch.setattr(LTXObjective, "forward", overflowing)}
+    with watching_steps(breakdown), pytest.raises(UserError, match=r"gave up at step 13 .* clip-\d+\.mp4"):
+        train(ws)
     assert run_folder(ws).resume_point().name == "step-0000003"
 
 

@@ -77,9 +77,9 @@ def test_it_stays_one_mlflow_run_without_repeated_steps(fresh):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_stops(fresh, number):
     ws, handler = fresh(EVERYTHING), signal.getsignal(number)
-    with watching_steps({5: partial(signal.raise_signal, number)}):
-        with pytest.raises(UserError, match="Stopped after step 5"):
-            train(ws)
+    stop = {5: partial(signal.raise_signal, number)}
+    with watching_steps(stop), pytest.raises(UserError, match="Stopped after step 5"):
+        train(ws)
     assert signal.getsignal(number) == handler
     assert steps_to_finish(ws) == [6, 7]
     assert outputs(ws) == uninterrupted(fresh(EVERYTHING))

@@ -55,9 +55,9 @@ def measure(objective: Objective, batch: Batch, dtype: torch.dtype) -> list[Foot
             for index, block in enumerate(objective.blocks()):
                 stack.enter_context(block.register_forward_pre_hook(partial(tally.enter_block, index)))
                 stack.enter_context(block.register_forward_hook(tally.leave_block))
-            with torch.autograd.graph.saved_tensors_hooks(tally.count, lambda _: None):
-                with autocast(moments.device, dtype):
-                    objective(batch, torch.full((len(moments),), level), generators)
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(tally.count, lambda _: None))
+            with autocast(moments.device, dtype):
+                objective(batch, torch.full((len(moments),), level), generators)
         footprints.append(tally.footprint)
     return footprints
 

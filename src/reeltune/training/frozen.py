@@ -61,7 +61,7 @@ class StoredLinear(nn.Module):
 
 
 def _to_fp8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Bytes, which every collective carries, and a power of two that keeps small weights from underflowing."""
+    """Bytes, which every collective carries, and a power of two that saves small weights from underflow."""
     largest = weight.abs().max().float().clamp(min=2**-10)
     scale = (largest / torch.finfo(FP8).max).log2().ceil().exp2()
     return (weight / scale).to(FP8).view(torch.uint8), scale

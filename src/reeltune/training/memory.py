@@ -22,6 +22,12 @@ def free_bytes(device: torch.device, processes: int) -> float:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
+def total_bytes(device: torch.device, processes: int) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    return int(psutil.virtual_memory().total // processes)
+
+
 def peak_bytes(device: torch.device) -> int:
     """The most that this process has held on the device."""
     if device.type == "cuda":
@@ -51,11 +57,15 @@ def remedies(recipe: TrainSettings) -> str:
     return "\n".join(f"  {title}: {', '.join(changes)}." for title, changes in useful.items() if changes)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
 @contextmanager
-def explaining_out_of_memory(recipe: TrainSettings, work: str = "Training") -> Iterator[None]:
+def explaining_out_of_memory(recipe: TrainSettings) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            raise UserError(f"{work} ran out of memory. Settings that help:\n{remedies(recipe)}") from error
+        if is_out_of_memory(error):
+            raise UserError(f"Training ran out of memory. Settings that help:\n{remedies(recipe)}") from error
         raise

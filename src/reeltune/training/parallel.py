@@ -1,5 +1,6 @@
 """One model on one or many ranks: whole on each (DDP), or in shards (FSDP2)."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -25,7 +26,7 @@ class Parallel:
     """The ranks. Every method is collective: all ranks call it, in the same order."""
 
     def __init__(self, recipe: TrainSettings) -> None:
-        ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
+        ddp = DistributedDataParallelKwargs(find_unused_parameters=True)
         self.accelerator = Accelerator(
             cpu=default_device().type == "cpu", mixed_precision="no", kwargs_handlers=[ddp]
         )
@@ -40,6 +41,8 @@ class Parallel:
         """A module that calls the function it is given, with the objective's weights at hand."""
         if not self.is_sharded:
             return self.accelerator.prepare(_Caller(objective))  # type: ignore[no-any-return]
+        # Many blocks return views. That is harmful only if a caller changes them in place, and none does.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         # accelerate's own FSDP2 plugin would silently give DDP on the CPU.
         mesh = init_device_mesh(self.device.type, (self.place.count,))
         for index, block in enumerate(objective.blocks()):

@@ -15,5 +15,5 @@ def learning_rate(step: int, settings: TrainSettings) -> float:
 
 
 def rates_agree(step: int, other_length: int, settings: TrainSettings) -> bool:
-    """Whether a run of `other_length` steps, and otherwise these settings, had the same rates up to `step`."""
+    """Whether the same training with `other_length` steps has the same rates up to `step`."""
     return other_length == settings.steps or settings.schedule == "constant" or step <= settings.warmup_steps

@@ -10,22 +10,17 @@ from reeltune.data.mp4 import write_mp4
 from reeltune.data.pixels import Frames
 from reeltune.families.base import Tensors, load_family
 from reeltune.files import replacing, write_json
-from reeltune.models.sources import local_path
 from reeltune.sampling.previews import Previews
 from reeltune.tracking.live import LiveRun
 from reeltune.training import checkpoints
 from reeltune.training.export import export
-from reeltune.training.feed import Feed
-from reeltune.training.initial import load_initial
 from reeltune.training.journal import Journal, Progress
 from reeltune.training.loader import Loader
 from reeltune.training.model_record import ModelRecord
 from reeltune.training.parallel import Parallel
-from reeltune.training.precision import compute_dtype
 from reeltune.training.runs import RunFolder
 from reeltune.training.scores import summarise, validation_examples
-from reeltune.training.trainable import trainable_objective
-from reeltune.training.trainer import Trainer
+from reeltune.training.set_up import set_up
 from reeltune.training.validation import in_order, score
 from reeltune.workspace.layout import Workspace
 
@@ -39,18 +34,10 @@ class Session:
         self.run, self.loader = RunFolder.of(ws, record), Loader.of(ws)
         self.held_out = validation_examples(ws.examples(), self.validation)
 
-        seed, device = ws.settings.seed, parallel.device
-        family = load_family(ws.model_files(), ws.settings.latents, device)
+        family = load_family(ws.model_files(), ws.settings.latents, parallel.device)
         makes_samples = self.recipe.sample_videos and (parallel.is_first or parallel.is_sharded)
         self.previews = Previews(ws, family, record) if makes_samples else None
-        dtype = compute_dtype(self.recipe.precision, device)
-        objective = trainable_objective(family, self.recipe, dtype, seed)
-        if self.recipe.init_from:
-            load_initial(objective, local_path(self.recipe.init_from, ws.home), ws.model.spec)
-        self.feed = Feed(
-            ws.examples("train"), self.loader, objective, self.recipe, seed, parallel.place, device
-        )
-        self.trainer = Trainer(objective, self.recipe, seed, parallel, dtype, self.feed.largest())
+        self.trainer, self.feed = set_up(ws, family, parallel, ws.examples("train"), self.loader)
         self.untrained_videos = self._videos()
 
         self.progress, self.best = self._resume()
@@ -96,7 +83,7 @@ class Session:
             log.info("Samples of step %d: %s", self.progress.step, folder)
 
     def finish(self) -> str:
-        """Write the result. The closing points come after the last checkpoint, which a longer run may take."""
+        """Write the result. Its closing points are in no checkpoint, since a longer run would lack them."""
         progress = self.progress
         self.journal.log_losses()
         if "val_loss" not in progress.history.get(progress.step, {}):

@@ -118,7 +118,11 @@ def _ranks(job: Job, node: int, should_stop: Callable[[], bool]) -> Iterator[Cal
 
 def _start(job: Job, rank: int) -> subprocess.Popen[bytes]:
     processes = job.call.processes
-    defaults = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // processes, 1))}
+    defaults = {
+        "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // processes, 1)),
+        "MASTER_ADDR": "unused",  # ranks meet through a file, but accelerate insists on it
+        "TORCH_CPP_LOG_LEVEL": "ERROR",  # DDP would advise a setting that breaks models with experts
+    }
     if len(job.nodes) == 1:  # nothing needs to listen beyond this machine
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
