@@ -1,0 +1,116 @@
+"""From a 1080p H.264 file to a bucket's frames, on one core."""
+
+import itertools
+import re
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+
+import av
+import decord
+import psutil
+import torch
+from torchvision.transforms import v2
+
+from benchmarks.footage import FPS, remux, write_footage
+from benchmarks.harness import Figure, alternate
+from reeltune.data.buckets import frame_view
+from reeltune.data.frames import read_views
+from reeltune.data.pixels import psnr
+from reeltune.data.probe import probe
+from reeltune.data.records import Media, View
+
+FRAMES, HEIGHT, WIDTH = BUCKET = (49, 256, 448)
+WINDOWS = 5
+
+
+def usual_loader(path: Path) -> torch.Tensor:
+    frames = decord.VideoReader(str(path)).get_batch(range(FRAMES)).asnumpy()
+    video = torch.from_numpy(frames).float().permute(0, 3, 1, 2).contiguous() / 255
+    return v2.CenterCrop((HEIGHT, WIDTH))(v2.Resize(HEIGHT, v2.InterpolationMode.BICUBIC)(video))
+
+
+def decode_alone(path: Path, frames: int | None = None) -> None:
+    with av.open(path) as container:
+        container.streams.video[0].thread_count = 1
+        deque(itertools.islice(container.decode(video=0), frames), 0)
+
+
+def windows(path: Path, count: int, **changes: bool) -> list[View]:
+    media = Media(path=path.name, sha256="", **probe(path) | changes)
+    return [frame_view(media, BUCKET, number * FRAMES / FPS, 1 / FPS) for number in range(count)]
+
+
+def read(root: Path, views: list[View]) -> None:
+    deque(read_views(root, views), 0)
+
+
+def _added_memory(work: Callable[[], object]) -> float:
+    before = psutil.Process().memory_info().rss
+    work()
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return (int(peak[1]) * 1024 - before) / 1e6
+
+
+def added_memory(work: Callable[[], object]) -> float:
+    """Megabytes at the peak, in a fresh process and beyond its imports."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_added_memory, work).result()
+
+
+def measure(scratch: Path) -> list[Figure]:
+    torch.set_num_threads(1)
+    clip = write_footage(scratch / "clip.mp4", FRAMES)
+    return [*one_window(clip), many_windows(remux(clip, scratch / "long.mp4", WINDOWS))]
+
+
+def one_window(clip: Path) -> list[Figure]:
+    views = {"decord": windows(clip, 1), "PyAV": windows(clip, 1, plain=False)}
+    readers = {name: partial(read, clip.parent, window) for name, window in views.items()}
+    usual = partial(usual_loader, clip)
+    times = alternate(3, usual=usual, alone=partial(decode_alone, clip, FRAMES), **readers)
+    cpu = {name: timing.cpu for name, timing in times.items()}
+    memory = {name: added_memory(work) for name, work in (readers | {"usual": usual}).items()}
+    expected = (usual().clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).numpy()
+    figures = []
+    for name in readers:
+        title, likeness = (
+            f"1080p to 256×448 with {name}",
+            psnr(next(read_views(clip.parent, views[name])), expected),
+        )
+        figures += [
+            Figure(
+                f"{title}: CPU",
+                cpu["usual"] / cpu[name],
+                "× less than the usual loader",
+                at_least=12,
+                details=cpu,
+            ),
+            Figure(
+                f"{title}: memory",
+                memory["usual"] / memory[name],
+                "× less than the usual loader",
+                at_least=20,
+                details=memory,
+            ),
+            Figure(f"{title}: time", cpu[name] / cpu["alone"], "× decoding alone", at_most=1.25, details=cpu),
+            Figure(
+                f"{title}: likeness",
+                likeness,
+                "dB PSNR to the usual loader's antialiased frames",
+                at_least=35,
+            ),
+        ]
+    return figures
+
+
+def many_windows(clip: Path) -> Figure:
+    times = alternate(
+        3, alone=partial(decode_alone, clip), windows=partial(read, clip.parent, windows(clip, WINDOWS))
+    )
+    cpu = {name: timing.cpu for name, timing in times.items()}
+    title = f"{WINDOWS} windows of one 1080p clip"
+    return Figure(title, cpu["windows"] / cpu["alone"], "× decoding it once", at_most=1.3, details=cpu)
