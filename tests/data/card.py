@@ -128,8 +128,9 @@ def write_combinations(out: Path, scratch: Path) -> None:
     encode(out / "windows.wmv", "-c:v wmv2 -q:v 2", matrix="")
     encode(out / "ntsc.mkv", H264, fps=30000 / 1001)
     encode(out / "fragmented.mp4", f"{H264} -g 12 -movflags frag_keyframe+empty_moov")
-    encode(out / "full_range.webm", "-c:v libvpx-vp9 -pix_fmt yuv420p -crf 14 -b:v 0 -color_range pc",
-           filters="scale=out_color_matrix=bt709:out_range=pc,setparams=colorspace=bt709", matrix="")  # fmt: skip
+    vp9 = "-c:v libvpx-vp9 -pix_fmt yuv420p -crf 14 -b:v 0 -color_range pc"
+    full_range = "scale=out_color_matrix=bt709:out_range=pc,setparams=colorspace=bt709"
+    encode(out / "full_range.webm", vp9, filters=full_range, matrix="")
     for name, transfer in (("hlg", "arib-std-b67"), ("pq", "smpte2084")):
         hdr = f"zscale=tin=bt709:pin=bt709:t={transfer}:p=bt2020:m=bt2020nc:r=tv:npl=203:agamma=0"
         encode(out / f"hdr_{name}.mp4", HEVC_10BIT, filters=f"format=gbrpf32le,{hdr}", matrix="")

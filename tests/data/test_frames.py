@@ -1,5 +1,6 @@
 """Every frame is upright, in true colour, undistorted and on time, whichever reader gives it."""
 
+import itertools
 import sys
 from fractions import Fraction
 
@@ -92,6 +93,22 @@ def test_decord_gives_the_frames_that_pyav_gives(name, size):
     assert reading.suits_decord(view)
     fast, plain = reading.read_with_decord(GOOD, view), read(GOOD / name, view.shape, start=0.25, plain=False)
     assert np.abs(fast.astype(int) - plain).mean(axis=(1, 2, 3)).max() < 1
+
+
+@pytest.mark.parametrize(("fps", "start"), [(3, 0), (30, 0), (16, 1.3)])
+def test_the_readers_agree_on_moving_saturated_bars_across_keyframes(tmp_path, fps, start):
+    pytest.importorskip("decord")
+    bars = np.repeat(np.array(list(itertools.product((0, 255), repeat=3)), np.uint8), 40, axis=0)
+    with av.open(path := tmp_path / "bars.mp4", "w") as container:
+        stream = container.add_stream("libx264", 24, {"g": "10", "threads": "1"}, width=160, height=120)
+        for index in range(72):
+            picture = np.tile(np.roll(bars, 6 * index, axis=0)[:160], (120, 1, 1))
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
+        container.mux(stream.encode())
+    view = frame_view(media(path), (int((2.9 - start) * fps), 64, 64), start, 1 / fps)
+    fast, plain = reading.read_with_decord(tmp_path, view), read(path, view.shape, fps, start, plain=False)
+    assert np.abs(fast.astype(int) - plain).mean(axis=(1, 2, 3)).max() < 5
+    assert np.abs(plain[1:].astype(int) - plain[:-1]).mean() > 8  # so a wrong frame would show
 
 
 def test_pyav_reads_where_decord_is_not_installed(monkeypatch):

@@ -182,6 +182,12 @@ def test_every_row_and_every_file_is_accounted_for(five, tmp_path):
         assert expected.get(path, "not listed in metadata.csv") in clip["reason"]
 
 
+def test_a_missing_file_never_lends_its_caption_to_a_namesake(tmp_path):
+    put(tmp_path, "cats/1.mp4"), put(tmp_path, "cats/1.txt", "a cat")
+    put(tmp_path, "dogs/metadata.csv", f"video,text\n1.mp4,a dog\n/old/dogs/1.mp4,a dog\n{'é' * 300},a dog")
+    assert captions(tmp_path) == {"cats/1.mp4": ["a cat"]}
+
+
 def test_links_are_followed_once_and_odd_entries_are_survived(tmp_path):
     put(tmp_path, "elsewhere/a.mp4"), put(tmp_path, "data/cache/b.mp4")
     (tmp_path / "data/linked").symlink_to(tmp_path / "elsewhere")
@@ -205,6 +211,7 @@ def test_repeats_come_from_the_nearest_folder_or_the_table(five, table):
 
 
 CONDITIONED = {
+    "lines": {"m.jsonl": '{"video": "videos/a.mp4", "text": "x", "pose": "p/1.webm", "image": "p/1.png"}'},
     "folders": {"videos/a.txt": "x"},
     "lists": {
         "videos.txt": "videos/a.mp4",

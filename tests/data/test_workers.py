@@ -1,5 +1,6 @@
 """A decoder that dies or hangs costs its own job only."""
 
+import errno
 import os
 import signal
 import time
@@ -20,6 +21,8 @@ def misbehave(job):
         raise Unreadable("it is refused")
     if job == "bug":
         raise KeyError(job)
+    if job == "disk":
+        raise OSError(errno.ENOSPC, "No space left on device")
     yield "finished"
 
 
@@ -53,6 +56,7 @@ def test_slow_progress_is_no_hang(monkeypatch):
     assert list(workers.isolated(plod, [5])) == [(5, "finished")]
 
 
-def test_a_bug_is_not_blamed_on_the_clip():
-    with pytest.raises(RuntimeError, match="KeyError: 'bug'"):
-        list(workers.isolated(misbehave, ["bug"]))
+def test_an_unforeseen_error_costs_one_job_but_a_full_disk_is_raised():
+    assert "KeyError('bug')" in str(list(workers.isolated(misbehave, ["bug"]))[-1][1])
+    with pytest.raises(OSError, match="No space left"):
+        list(workers.isolated(misbehave, ["disk"]))

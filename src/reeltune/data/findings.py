@@ -96,7 +96,7 @@ class Findings:
     @cached_property
     def buckets(self) -> list[tuple[Shape, int, int, float]]:
         """Each bucket with its training samples, its validation samples and their mean crop loss."""
-        groups = defaultdict(list)
+        groups: dict[Shape, list[Sample]] = defaultdict(list)
         for fate in self.usable:
             groups[fate.samples[0].bucket] += fate.samples
         return [
@@ -105,7 +105,7 @@ class Findings:
         ]
 
     def summary(self) -> str:
-        training, validation = (sum(row[column] for row in self.buckets) for column in (1, 2))
+        training, validation = sum(row[1] for row in self.buckets), sum(row[2] for row in self.buckets)
         return (
             f"{training:,} training and {counted(validation, 'validation sample')} "
             f"from {counted(len(self.usable), 'clip')}; {len(self.set_aside):,} set aside"

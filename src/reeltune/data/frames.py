@@ -88,7 +88,7 @@ def _folder_frame(file: Path, view: View) -> Frames:
 def select(
     frames: Iterator[tuple[float, float, T]], cutoffs: Iterable[float], convert: Callable[[T], Frames]
 ) -> Iterator[Frames]:
-    """For each cutoff, the last of the (start, duration, frame) to start before it. Others are not converted."""
+    """For each cutoff, the last (start, duration, frame) to start before it. No other is converted."""
     current, upcoming, picture = next(frames), next(frames, None), None
     for number, cutoff in enumerate(cutoffs):
         while upcoming and upcoming[0] <= cutoff:
@@ -102,7 +102,7 @@ def select(
 
 
 def suits_decord(view: View) -> bool:
-    """decord darkens what it scales to an even width, and it decodes and holds a file far past what is asked."""
+    """decord darkens what it scales to an even width, and reads far ahead in a long file."""
     media = view.media
     is_exact = view.scaled == (media.height, media.width) or view.scaled[1] % 2 == 1
     return media.plain and is_exact and media.duration < min(2 * view.shape[0] * view.step, 300 / media.rate)

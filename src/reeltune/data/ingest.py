@@ -23,7 +23,7 @@ from reeltune.stamps import stamp
 
 
 def ingest(root: Path, settings: IngestSettings, memo: Memo, origin: Path | None = None) -> Iterator[Clip]:
-    """A row for everything that could be a clip. `origin` is where the files came from, if they are a copy."""
+    """A row for everything that could be a clip. `origin` is where `root` was copied from."""
     entries, unread = find_entries(Folder(root, origin), settings)
     for place in settings.repeats:
         if not any(is_within(entry.path, place) for entry in entries):

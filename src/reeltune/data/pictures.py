@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, ImageSequence
+from PIL import Image, ImageCms, ImageOps, ImageSequence, UnidentifiedImageError
 
 from reeltune.data.limits import MAX_PIXELS, Unreadable, check_picture
 from reeltune.data.pixels import Frames
@@ -25,7 +25,7 @@ def open_picture(path: Path) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise Unreadable(f"it is above the limit of {MAX_PIXELS:,} pixels; scale it down") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise Unreadable("it is no picture that Pillow reads; convert it to PNG or JPEG") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else error
@@ -45,7 +45,7 @@ def timed_pictures(path: Path) -> Iterator[tuple[float, float, Image.Image]]:
 
 
 def scale_picture(image: Image.Image, height: int, width: int) -> Frames:
-    """Antialiased bicubic, which is what torchvision's `Resize` does to a picture, without importing torch."""
+    """The antialiased bicubic of torchvision's `Resize`, without importing torch."""
     return np.asarray(_to_srgb(image).resize((width, height), Image.Resampling.BICUBIC))
 
 

@@ -172,7 +172,8 @@ class _Cutter:
         )
         raise Unreadable(
             f"{'it' if shortest is media else 'its control video'} is too short: {shortest.frames} frames at "
-            f"{shortest.rate:.4g} fps are {length} at {1 / step:.4g} fps, and the shortest bucket has {needed}; {remedy}"
+            f"{shortest.rate:.4g} fps are {length} at {1 / step:.4g} fps, "
+            f"and the shortest bucket has {needed}; {remedy}"
         )
 
     def _view(self, media: Media, bucket: Shape, start: float, step: float, window: int) -> View:

@@ -65,7 +65,7 @@ def _recognisable_start(path: Path) -> bytes:
 
 def _lacks_index(path: Path) -> bool:
     """Whether it is an MP4 or QuickTime file with no `moov` among its top-level boxes."""
-    boxes, position, end = [], 0, path.stat().st_size
+    boxes, position, end = list[bytes](), 0, path.stat().st_size
     with path.open("rb") as file:
         while position + 8 <= end and len(boxes) < 1000:
             file.seek(position)
@@ -149,7 +149,7 @@ class _Scan:
             cut = name == "avi" and self.end < self.stream.frames * tick - 0.5
         if cut:
             raise Unreadable(
-                f"it is cut short: its header promises more than the {len(self.stamps)} frames that are there; "
+                f"it is cut short: its header promises more than its {len(self.stamps)} frames; "
                 "copy or download it again"
             )
 

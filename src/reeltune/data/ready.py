@@ -63,7 +63,8 @@ def ready_bucket(ready: Ready, geometry: Geometry) -> Shape:
     form = f"this model's VAE moments: {2 * geometry.channels} channels × frames × height × width"
     channels, frames, height, width = _unbatched(ready.moments, 4, form)
     if channels != 2 * geometry.channels:
-        raise Unreadable(f"{ready.moments.path} is {ready.moments.shape}, not {form}")
+        remedy = "remove it to have the video encoded"
+        raise Unreadable(f"{ready.moments.path} is {ready.moments.shape}, not {form}; {remedy}")
     bucket = (
         (frames - 1) * geometry.time_ratio + 1,
         height * geometry.space_ratio,

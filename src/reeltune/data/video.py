@@ -19,7 +19,7 @@ from reeltune.data.pixels import Frames
 from reeltune.data.workers import heartbeat
 
 UNSPECIFIED, BT2020 = 2, 9  # FFmpeg's codes for matrices and primaries
-# FFmpeg widens the kernel as it shrinks, so this antialiases. Without full chroma it also darkens by 2 levels.
+# FFmpeg widens the kernel as it shrinks, so this antialiases. Without full chroma it darkens.
 SCALER = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT
 # Containers that hold their own frames. A playlist named clip.mp4 must not open other files or URLs.
 CONTAINERS = "asf,avi,flv,gif,ivf,matroska,mov,mp3,mpeg,mpegts,mxf,nut,ogg,wav,yuv4mpegpipe"

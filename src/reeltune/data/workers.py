@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import time
-import traceback
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
@@ -50,8 +49,10 @@ def serve() -> None:
                     pipe.send(("result", result))
             except Unreadable as error:
                 pipe.send(("result", error))
+            except OSError as error:  # a full disk, say: no fault of the clip
+                pipe.send(("raised", error))
             except Exception as error:
-                pipe.send(("raised", (error if isinstance(error, OSError) else None, traceback.format_exc())))
+                pipe.send(("result", Unreadable(f"it made the decoder fail with {error!r}; encode it again")))
             pipe.send(("done", None))
 
 
@@ -129,8 +130,7 @@ def isolated(
             for worker in list(busy):
                 kind, value = worker.listen()
                 if kind == "raised":
-                    error, trace = value
-                    raise error or RuntimeError(f"A decoding process failed on {worker.job}:\n{trace}")
+                    raise value
                 if kind == "done":
                     busy.remove(worker)
                     _idle.append(worker)

@@ -1,5 +1,6 @@
 """Matching the names that people write to the files that are there."""
 
+import os
 import posixpath
 import re
 import unicodedata
@@ -36,7 +37,12 @@ def frames_in(folder: Path) -> list[str]:
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(20), name))
 
 
+def _loose(path: str) -> str:
+    return normal(path).casefold()
+
+
 def _unique(paths: Iterable[str], key: Callable[[str], str]) -> dict[str, str]:
+    """Paths by another spelling, where that fits only one."""
     groups = defaultdict(list)
     for path in paths:
         groups[key(path)].append(path)
@@ -55,14 +61,13 @@ class Folder:
         self._targets = {*self.footage, *albums} - {""}
 
     @cached_property
-    def _spellings(self) -> list[dict[str, str]]:
-        """Looser and looser ways to write a path. Each holds only where it fits a single file."""
-        return [
-            _unique(self._targets, lambda path: normal(path).casefold()),
-            _unique(self.footage, lambda path: stem(path).casefold()),
-            _unique(self.footage, lambda path: posixpath.basename(normal(path)).casefold()),
-            _unique(self.footage, lambda path: posixpath.basename(stem(path)).casefold()),
-        ]
+    def _by_path(self) -> dict[str, str]:
+        return _unique(self.footage, lambda path: _loose(stem(path))) | _unique(self._targets, _loose)
+
+    @cached_property
+    def _by_name(self) -> dict[str, str]:
+        stems = _unique(self.footage, lambda path: _loose(posixpath.basename(stem(path))))
+        return stems | _unique(self.footage, lambda path: _loose(posixpath.basename(path)))
 
     def find(self, written: str, base: str) -> str:
         """The clip or folder of frames that a table in the folder `base` means."""
@@ -72,18 +77,17 @@ class Folder:
         if re.match("/|[A-Za-z]:/", path):
             candidates = self._from_absolute(path)
         else:
-            candidates = [posixpath.normpath(posixpath.join(base, path)), path]
+            candidates = [posixpath.normpath(posixpath.join(base, path))]
             if candidates[0].startswith("../"):
                 raise Unreadable(OUTSIDE)
-            candidates.append(path.removeprefix(f"{self.origin.name}/"))
+            if "/" in path:  # relative to the dataset, or to the folder above it
+                candidates += [path, path.removeprefix(f"{self.origin.name}/")]
         for candidate in candidates:
-            if candidate in self._targets:
-                return candidate
-        for spellings in self._spellings:
-            for candidate in candidates:
-                if found := spellings.get(normal(candidate).casefold()):
-                    return found
-        if (self.root / candidates[0][:255].replace("\0", "")).is_file():
+            if found := (candidate if candidate in self._targets else self._by_path.get(_loose(candidate))):
+                return found
+        if (found := self._by_name.get(_loose(path))) and is_within(found, base):
+            return found
+        if os.path.isfile(self.root / candidates[0]):  # noqa: PTH113 (Path raises on a name too long)
             raise Unreadable("it is hidden, in a cache folder or of an unknown type; move or rename it")
         raise Unreadable("it does not exist in the dataset folder")
 

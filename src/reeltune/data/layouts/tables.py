@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from reeltune.config.data import MAX_REPEATS, Role
-from reeltune.data.layouts import is_footage, suffix
+from reeltune.data.layouts import PICTURE_SUFFIXES, is_footage, suffix
 from reeltune.data.layouts.text import read_text
 from reeltune.data.limits import MAX_ROWS, MAX_TABLE_BYTES, Unreadable
 
@@ -104,11 +104,14 @@ def _row(record: Cells, roles: Mapping[Role, list[str]]) -> Row | None:
     captions = next(iter(said.values()), [])
     if rival := next((column for column, texts in said.items() if texts != captions), None):
         raise Unreadable(
-            f"it has captions in both {next(iter(said))} and {rival}; choose with data.columns={{caption: NAME}}"
+            f"it has captions in both {next(iter(said))} and {rival}; "
+            "choose with data.columns={caption: NAME}"
         )
     if not (path := first("path")):
         return Row("", captions, reason="its row names no file") if captions else None
-    row = Row(path, captions, first("control"), first("image"))
+    others = (text for column in roles["path"] for text in _texts(record.get(column)) if text != path)
+    picture = next((text for text in others if suffix(text) in PICTURE_SUFFIXES), "")  # {video, image}
+    row = Row(path, captions, first("control"), first("image") or picture)
     repeats = re.fullmatch(r"(\d{1,9})([.,]0{1,2})?", written := first("repeats") or "1")
     if record.get(""):
         row.reason = "its row has more cells than the header; put quotes around the caption"
@@ -166,7 +169,10 @@ def _json(text: str, columns: Columns) -> Iterator[Cells]:
             yield document
         elif any(map(is_footage, document)):  # a map from file name to captions
             for name, value in document.items():
-                yield {**value, path: name} if isinstance(value, dict) else {path: name, caption: value}
+                if isinstance(value, dict):
+                    yield {**value, path: name}
+                elif isinstance(value, str | list):
+                    yield {path: name, caption: value}
         else:  # perhaps {"clips": [...]}
             lists = [value for value in document.values() if isinstance(value, list)]
             yield from [item for items in lists for item in items if isinstance(item, dict)] or [document]
