@@ -34,6 +34,10 @@ class TrackEncoder(nn.Module):
         )
         self.norm_out = nn.GroupNorm(GROUPS, WIDTHS[-1])
         self.conv_out = _zeroed(CogVideoXCausalConv3d(WIDTHS[-1], latent_channels, kernel_size=3))
+        # The maps are nearly empty, and random biases would drown the little that they hold.
+        for name, weight in self.named_parameters():
+            if name.endswith("bias"):
+                nn.init.zeros_(weight)
 
     def forward(self, maps: Tensor) -> Tensor:
         hidden = self.conv_in(maps)[0]
