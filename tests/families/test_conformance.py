@@ -11,7 +11,7 @@ from torch.fx.experimental import _config as meta_kernels
 
 from reeltune.data.balls import FPS
 from reeltune.families import presets, specs
-from reeltune.families.base import Batch
+from reeltune.families.base import Batch, load_family
 from reeltune.families.tensors import posterior
 from reeltune.store.keys import latent_keys
 from reeltune.training.export import export, load_trained
@@ -89,6 +89,16 @@ def test_the_loss_from_the_cache_is_that_of_encoding_afresh(subject):
     losses = [objective.train()(b, LEVELS, generators(0, 1)).total for b in (cached, subject.batch([0, 1]))]
     torch.testing.assert_close(*losses)
     assert torch.equal(state, torch.get_rng_state()), "randomness must come from the samples' generators"
+
+
+@cases_with("cache")
+def test_training_needs_no_encoders_weights(subject, monkeypatch):
+    files, opened = subject.ws.model_files(), []
+    path = type(files).path
+    monkeypatch.setattr(type(files), "path", lambda self, name: opened.append(name) or path(self, name))
+    load_family(files, subject.ws.settings.latents, CPU).objective(torch.float32)
+    assert opened
+    assert not set(opened) & {*files.model.spec.video_encoders, *files.model.spec.text_encoders}
 
 
 @cases_with("stills")

@@ -11,10 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from reeltune.data.pixels import Tracks
 from reeltune.families.cogvideox.tracker import query_points, track
 from reeltune.families.cogvideox.trajectory import IDENTITIES, rasterise, track_entry
-from reeltune.families.tensors import posterior, shifted, uniform
+from reeltune.families.tensors import posterior
 from reeltune.training.loader import collate
 from reeltune.training.trainable import trainable_objective, trainable_weights
-from tests.families.subject import CAPTIONS, CPU, generators, progress
+from tests.families.subject import CPU, generators, progress
 
 LEVELS = torch.tensor([0.5, 0.9])
 
@@ -110,11 +110,11 @@ def test_an_untrained_controlnet_has_no_effect(subject):
 def trained(subject, mode="full", steps=3, batch=None):
     recipe = subject.ws.settings.train.model_copy(update={"mode": mode})
     objective = trainable_objective(subject.family, recipe, torch.float32, seed=0).train()
-    optimiser = torch.optim.AdamW(trainable_weights(objective).values(), lr=0.01)
+    optimiser = torch.optim.AdamW(trainable_weights(objective).values(), lr=0.003)
     batch = batch or subject.batch([0, 1])
     for step in range(steps):
-        draws = generators(2 * step, 2 * step + 1)
-        objective(batch, shifted(uniform(draws), 8), draws).total.sum().backward()
+        objective(batch, torch.ones(2), generators(2 * step, 2 * step + 1)).total.sum().backward()
+        torch.nn.utils.clip_grad_norm_(objective.parameters(), 1)
         optimiser.step()
         optimiser.zero_grad()
     return objective.eval()
@@ -144,15 +144,21 @@ def test_generation_follows_the_control_video_or_its_given_tracks(subject):
 
 
 @pytest.mark.slow
-def test_tracks_alone_decide_which_clip_is_generated(subject):
-    batch = subject.batch([0, 1], texts=[CAPTIONS[0]] * 2)
-    batch.video["image"][1] = batch.video["image"][0]
-    objective = trained(subject, steps=80, batch=batch)
-    clips = [posterior(entry["moments"][None]) for entry in subject.entries]
+def test_tracks_alone_decide_what_is_generated(subject):
+    """One caption and one image, with opposite latents for a patch that moves left or down."""
+    patch, time = np.argwhere(np.ones((4, 4))) + np.array([11, 0]), np.arange(9)[:, None, None]
+    paths = [(patch + time * velocity).astype(np.float32) for velocity in ((-1.3, 0), (0, 1.3))]
+    tracks = [Tracks(path, np.ones((9, 16), bool)) for path in paths]
+    entries = [subject.family.encode_video(dataclasses.replace(subject.pixels[0], tracks=t)) for t in tracks]
+    entries[1]["moments"][:16] *= -1
+    objective = trained(
+        subject, steps=100, batch=dataclasses.replace(subject.batch([0, 0]), video=collate(entries, CPU))
+    )
+    clips = [posterior(entry["moments"][None]) for entry in entries]
     for clip in (0, 1):
-        request = dataclasses.replace(subject.request(guidance=1), control=subject.pixels[clip].video)
+        request = dataclasses.replace(subject.request(guidance=1), tracks=tracks[clip])
         sampled, _ = subject.generate(objective, request)
-        assert progress(sampled, clips[clip], clips[1 - clip]) > 0.6
+        assert progress(sampled, clips[clip], clips[1 - clip]) > 0.8
 
 
 def test_a_batch_of_unequal_point_counts_scores_as_its_samples_alone(subject):

@@ -8,7 +8,13 @@ from diffusers import (
     WanPipeline,
     WanTransformer3DModel,
 )
-from transformers import CLIPImageProcessor, CLIPVisionConfig, CLIPVisionModel, UMT5Config, UMT5EncoderModel
+from transformers import (
+    CLIPImageProcessor,
+    CLIPVisionConfig,
+    CLIPVisionModelWithProjection,
+    UMT5Config,
+    UMT5EncoderModel,
+)
 
 from reeltune.families.tensors import LatentStatistics
 from reeltune.families.wan.objective import TwoExpertObjective, WanObjective
@@ -57,7 +63,9 @@ def save(folder, channels=16, in_channels=16, clip=False, boundary=None):
             "num_hidden_layers": 2,
             "num_attention_heads": 2,
         }
-        parts["image_encoder"] = CLIPVisionModel(CLIPVisionConfig(**layers, image_size=28, patch_size=14))
+        parts["image_encoder"] = CLIPVisionModelWithProjection(
+            CLIPVisionConfig(**layers, image_size=28, patch_size=14)
+        )
         parts["image_processor"] = CLIPImageProcessor(size={"height": 28, "width": 28}, do_center_crop=False)
     pipeline = WanPipeline if in_channels == channels else WanImageToVideoPipeline
     pipeline(**parts, boundary_ratio=boundary, expand_timesteps=is_5b).save_pretrained(folder)
