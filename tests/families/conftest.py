@@ -16,3 +16,10 @@ def subjects(tmp_path_factory):
 @pytest.fixture
 def subject(request, subjects):
     return subjects(request.param)
+
+
+@pytest.fixture
+def shared_mlflow(tmp_path, tmp_path_factory, monkeypatch):
+    """One database for all: making one takes longer than these trainings."""
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path_factory.getbasetemp()}/conformance.db")
+    monkeypatch.chdir(tmp_path)

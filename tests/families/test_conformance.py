@@ -156,13 +156,6 @@ def test_the_stock_pipeline_reloads_an_export(subject, mode, tmp_path):
     assert (reloaded - base).abs().max() > 0.02
 
 
-@pytest.fixture
-def shared_mlflow(tmp_path, tmp_path_factory, monkeypatch):
-    """One database for all: making one takes longer than these trainings."""
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path_factory.getbasetemp()}/conformance.db")
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.mark.slow
 @cases_with("overfitting")
 def test_full_training_on_two_clips_samples_each_from_its_prompt(subject, tmp_path, shared_mlflow):

@@ -15,9 +15,11 @@ from reeltune.families import presets, specs
 from reeltune.families.base import load_family
 from reeltune.families.wan import WanOptions
 from reeltune.models.catalog import describe
-from reeltune.training.loader import collate
+from reeltune.training.export import load_trained
+from reeltune.training.loader import Loader, collate
+from reeltune.workspace.layout import Workspace
 from tests.families.subject import CAPTIONS, CPU, generators
-from tests.support.workspaces import run_here
+from tests.support.workspaces import bare_workspace, run_here
 
 
 def on(*names):
@@ -63,6 +65,27 @@ def test_ready_moments_give_the_entry_that_encoding_does(subject):
 def test_ready_moments_are_refused_where_the_condition_needs_pixels(subject):
     with pytest.raises(UserError, match="needs pixels"):
         subject.family.ready_video(subject.entries[0]["moments"], None)
+
+
+@pytest.mark.slow
+@on("mochi-t2v")
+def test_mochi_trains_from_ready_tensors_with_the_loss_of_their_clip(subject, tmp_path, shared_mlflow):
+    features, mask, *_ = subject.stock().encode_prompt(CAPTIONS[0], do_classifier_free_guidance=False)
+    tensors = {
+        "video_latents": subject.entries[0]["moments"],
+        "prompt_embeds": features,
+        "prompt_attention_mask": mask,
+    }
+    for folder, tensor in tensors.items():
+        (tmp_path / "ready" / folder).mkdir(parents=True)
+        torch.save(tensor.detach().clone(), tmp_path / "ready" / folder / "0.pt")
+    settings = {"data.buckets": [list(subject.case.shape)], "data.val_fraction": 0}
+    ws = Workspace(bare_workspace(tmp_path / "workspace", tmp_path / "ready", subject.checkpoint, settings))
+    run_here(ws.root, until="decode")
+    (example,) = ws.examples()
+    batches = Loader.of(ws).load([example], example.captions, CPU), subject.batch()
+    objective = load_trained(subject.family, ws.trained_model, torch.float32)
+    torch.testing.assert_close(*(objective(b, torch.tensor([0.5]), generators(0)).total for b in batches))
 
 
 @on("mochi-t2v")
@@ -129,7 +152,7 @@ def test_each_expert_gets_half_of_the_draws(subject):
 
 
 @on("wan2.2-t2v")
-def test_a_missing_expert_is_refused(subject, tmp_path):
+def test_a_missing_expert_is_refused(subject, tmp_path, shared_mlflow):
     copy = shutil.copytree(
         subject.checkpoint, tmp_path / "model", ignore=shutil.ignore_patterns("transformer_2")
     )

@@ -47,7 +47,8 @@ class LatentStatistics:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.mean = torch.tensor(config["latents_mean"]).view(-1, 1, 1, 1)
-        self.std = torch.tensor(config["latents_std"]).view(-1, 1, 1, 1) / config.get("scaling_factor", 1)
+        scale: float = config.get("scaling_factor", 1)
+        self.std = torch.tensor(config["latents_std"]).view(-1, 1, 1, 1) / scale
 
     def normalise(self, raw: Tensor) -> Tensor:
         mean, std = (values.to(raw.device, non_blocking=True) for values in (self.mean, self.std))

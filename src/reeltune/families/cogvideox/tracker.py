@@ -21,7 +21,7 @@ def query_points(image: NDArray[np.uint8], density: str) -> NDArray[np.float32]:
     corners = np.argwhere(np.ones((cells, cells))) * cell + places.integers(
         cell - side + 1, size=(cells**2, 2)
     )
-    return (corners[:, None] + np.argwhere(np.ones((side, side)))).reshape(-1, 2).astype(np.float32)
+    return np.asarray(corners[:, None] + np.argwhere(np.ones((side, side))), np.float32).reshape(-1, 2)
 
 
 def track(frames: Frames, queries: NDArray[np.float32]) -> Tracks:

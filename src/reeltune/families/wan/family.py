@@ -63,7 +63,7 @@ class Wan(StockFamily):
         """Of the image followed by grey frames, whose latents are far from zero."""
         video = to_video(image, self.device, self.vae.dtype)
         video = torch.nn.functional.pad(video, (0, 0, 0, 0, 0, frames - 1))
-        with self.tiled(*image.shape[1:3], mode=self.options.condition_tiling):
+        with self.tiled(image.shape[1], image.shape[2], self.options.condition_tiling):
             moments: Tensor = self.vae.encode(video).latent_dist.parameters[0]
         return moments
 
