@@ -1,6 +1,7 @@
 """A checkpointed step that keeps attention outputs, against diffusers' per-block checkpointing.
 
-The model has the proportions of Wan 1.3B at 81×480×832: 20 tokens for each unit of width.
+The model has the proportions of Wan 1.3B at 81×480×832: 20 tokens for each unit of width. Only the
+text, which Wan pads to 512 tokens, weighs more than it does there.
 """
 
 from pathlib import Path

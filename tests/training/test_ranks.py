@@ -1,6 +1,7 @@
 """The launcher: shares, failures, stops and a second machine."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -48,6 +49,8 @@ def loopback(monkeypatch):
 def test_items_are_dealt_to_as_many_ranks_as_they_need(fresh):
     ws = fresh({"train.processes": 4})
     ws.settings = ws.with_overrides({"seed": 9})  # ranks get the stage's settings, whatever the file says
+    (abandoned := job.jobs_folder(ws) / "of-a-killed-run").mkdir(parents=True)
+    os.utime(abandoned, (0, 0))
     assert spread(ws, describe_share, []) == []
     assert spread(ws, describe_share, ["a"]) == [{"rank": None, "items": ["a"], "seed": 9}]
     assert spread(ws, describe_share, "ab") == [

@@ -14,8 +14,9 @@ from reeltune.errors import UserError
 from reeltune.families.ltx import family as ltx
 from reeltune.families.ltx.objective import LTXObjective
 from reeltune.stages import run_stage
-from reeltune.tables import read_table
+from reeltune.tables import read_record, read_table
 from reeltune.training import session
+from reeltune.training.journal import Progress
 from reeltune.training.model_record import ModelRecord
 from reeltune.training.scores import summarise
 from tests.training.support import curve, poison, run_folder, train, watching_steps, weights_in
@@ -69,6 +70,8 @@ def test_a_non_finite_loss_skips_the_step_and_names_the_clip(fresh, said, precis
     assert any(line.endswith(f"was skipped: the loss of {name} is not finite.") for line in said)
     assert all(weight.isfinite().all() for weight in weights_in(ws.trained_model).values())
     assert np.isfinite(list(curve(ws.history, "train_loss").values())).all()
+    scaler = read_record(run_folder(ws).checkpoint(9) / "progress.json", Progress).loss_scaler
+    assert scaler.get("scale") == (2**16 if precision == "fp16" else None)
 
 
 def test_repeated_ones_stop_the_run_and_keep_the_last_good_checkpoint(fresh, monkeypatch):

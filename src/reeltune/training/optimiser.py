@@ -49,6 +49,10 @@ class Optimiser:
         self.adamw.zero_grad()
         return norm
 
+    def skip(self) -> Tensor:
+        self.adamw.zero_grad()
+        return torch.tensor(torch.nan, device=self.accelerator.device)
+
     def state(self) -> Tensors:
         tensors = {}
         for name, weight in self.weights.items():

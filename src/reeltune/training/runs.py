@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from reeltune.config.train import TrainSettings
 from reeltune.console import log
 from reeltune.digests import file_sha256
+from reeltune.errors import UserError
 from reeltune.files import PARTIAL, remove, replacing
 from reeltune.tables import Record, read_record, write_record
 from reeltune.training.fingerprint import lineage
@@ -20,6 +21,7 @@ from reeltune.training.model_record import ModelRecord
 from reeltune.training.schedule import rates_agree
 from reeltune.workspace.layout import Workspace
 
+CHECKPOINTS = "checkpoints/step-" + "[0-9]" * 7  # a copy under another name is the user's
 CHECKPOINT_SEAL, RESULT_SEAL = "checkpoint.json", "result.json"
 
 
@@ -85,15 +87,13 @@ class RunFolder:
             partial.mkdir()
             yield partial
             self._seal(partial / CHECKPOINT_SEAL, partial.rglob("*"))
-        for old in sorted(self.path.glob("checkpoints/step-*"))[: -self.recipe.keep_checkpoints]:
+        for old in sorted(self.path.glob(CHECKPOINTS))[: -self.recipe.keep_checkpoints]:
             (old / CHECKPOINT_SEAL).unlink(missing_ok=True)
             shutil.rmtree(old)
 
     def resume_point(self) -> Path | None:
         """The furthest intact checkpoint on this run's way: its own, or one of a run of another length."""
-        candidates = [
-            folder for folder in self.path.parent.glob("*/checkpoints/step-*") if self._fits(folder)
-        ]
+        candidates = [folder for folder in self.path.parent.glob(f"*/{CHECKPOINTS}") if self._fits(folder)]
         for folder in sorted(candidates, key=lambda f: (f.name, f.is_relative_to(self.path)), reverse=True):
             if _is_intact(folder / CHECKPOINT_SEAL):
                 return folder
@@ -105,9 +105,11 @@ class RunFolder:
     def _fits(self, folder: Path) -> bool:
         if folder.is_relative_to(self.path):
             return True
-        seal, step = _read_seal(folder / CHECKPOINT_SEAL), int(folder.name.removeprefix("step-"))
-        is_on_the_way = seal and step <= self.recipe.steps and rates_agree(step, seal.length, self.recipe)
-        return bool(seal and is_on_the_way and seal.lineage == self.lineage)
+        step = int(folder.name.removeprefix("step-"))
+        with suppress(UserError):  # a newer reeltune may share the store
+            if (seal := _read_seal(folder / CHECKPOINT_SEAL)) and seal.lineage == self.lineage:
+                return step <= self.recipe.steps and rates_agree(step, seal.length, self.recipe)
+        return False
 
     def _seal(self, path: Path, contents: Iterable[Path]) -> None:
         files = sorted(filter(Path.is_file, contents))

@@ -63,7 +63,9 @@ class Trainer:
 
     def step(self, step: Step) -> Stepped:
         losses = self._gradients_within_memory(step)
-        grad_norm = self.optimiser.step(step.number)
+        # A bad clip would halve fp16's loss scale once an epoch, until all gradients underflowed.
+        is_spoilt = self.dtype == torch.float16 and self.parallel.anyone(not losses.isfinite().all())
+        grad_norm = self.optimiser.skip() if is_spoilt else self.optimiser.step(step.number)
         self.average.update(step.number)
         return Stepped(losses, grad_norm)
 

@@ -3,9 +3,11 @@
 import logging
 import math
 import os
+import shutil
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -38,6 +40,14 @@ def jobs_folder(ws: Workspace) -> Path:
     return ws.home / ".reeltune/jobs"
 
 
+def _remove_abandoned(jobs: Path) -> None:
+    for folder in jobs.glob("*"):
+        with suppress(FileNotFoundError):  # it may end at this moment
+            changed = max(path.stat().st_mtime for path in (folder, *folder.iterdir()))
+            if time.time() - changed > SECONDS_OF_SILENCE:
+                shutil.rmtree(folder)
+
+
 @dataclass(frozen=True)
 class Job:
     folder: Path
@@ -57,6 +67,7 @@ class Job:
             environment={name: os.environ[name] for name in SHARED_VARIABLES if name in os.environ},
             log_files=[Path(h.baseFilename) for h in log.handlers if isinstance(h, logging.FileHandler)],
         )
+        _remove_abandoned(jobs_folder(ws))
         job = cls(jobs_folder(ws) / uuid.uuid4().hex[:12], call)
         write_record(job.folder / "call.json", call)
         job.claim(0)
