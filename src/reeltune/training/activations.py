@@ -55,7 +55,9 @@ def measure(objective: Objective, batch: Batch, dtype: torch.dtype) -> list[Foot
             for index, block in enumerate(objective.blocks()):
                 stack.enter_context(block.register_forward_pre_hook(partial(tally.enter_block, index)))
                 stack.enter_context(block.register_forward_hook(tally.leave_block))
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(tally.count, lambda _: None))
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(tally.count, lambda _: torch.empty(0))
+            )
             with autocast(moments.device, dtype):
                 objective(batch, torch.full((len(moments),), level), generators)
         footprints.append(tally.footprint)
@@ -68,7 +70,7 @@ def _bytes(values: Any) -> int:
 
 class _Tally(TorchDispatchMode):
     def __init__(self, objective: Objective) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.footprint = Footprint([{"off": 0, "selective": 0, "full": 0} for _ in objective.blocks()])
         stored = [layer.weight for layer in objective.modules() if isinstance(layer, StoredLinear)]
         self._weights = {weight.untyped_storage().data_ptr() for weight in [*objective.parameters(), *stored]}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -14,7 +15,8 @@ from reeltune.errors import UserError, did_you_mean
 def kernels(recipe: TrainSettings) -> Iterator[None]:
     """These switches belong to the whole process, so they are put back afterwards."""
     with ExitStack() as stack:
-        for library in (torch.backends.cuda.matmul, torch.backends.cudnn):
+        libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+        for library in libraries:
             stack.callback(setattr, library, "allow_tf32", library.allow_tf32)
             library.allow_tf32 = recipe.tf32
         if recipe.deterministic:

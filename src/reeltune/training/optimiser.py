@@ -54,7 +54,7 @@ class Optimiser:
         return torch.tensor(torch.nan, device=self.accelerator.device)
 
     def state(self) -> Tensors:
-        tensors = {}
+        tensors: Tensors = {}
         for name, weight in self.weights.items():
             for kind, value in self.adamw.state.get(weight, {}).items():
                 parts = {f"/{part}": getattr(value, part) for part in QUANTISED_PARTS if hasattr(value, part)}
