@@ -39,7 +39,7 @@ def model_card(
         **{f"model.components.{key}": value for key, value in base.settings.components.items()},
         **{f"train.{key}": value for key, value in _recipe(record).items()},
     }
-    rounded = {name: float(f"{value:.5g}") for name, value in sorted(metrics.items())}
+    rounded = {name: _rounded(value) for name, value in sorted(metrics.items())}
     sections = [
         _front_matter(record),
         f"# {kind} for {TASKS[base.task]}",
@@ -47,7 +47,7 @@ def model_card(
         _block(provenance),
         "## Use",
         *_use(record, networks, folder),
-        *(["## Metrics", "At the end of training.", _block(rounded)] if metrics else []),
+        *(["## Metrics", "Of these weights, as training measured them.", _block(rounded)] if metrics else []),
         "## Settings",
         _block(settings),
     ]
@@ -57,8 +57,12 @@ def model_card(
 def _recipe(record: ModelRecord) -> dict[str, Any]:
     """The settings that decide the weights, defaults too."""
     fields, values = type(record.train).model_fields, record.train.model_dump(mode="json")
-    unused = "lora_" if record.train.mode == "full" else " "
-    return {k: v for k, v in values.items() if not fields[k].json_schema_extra and not k.startswith(unused)}
+    decisive = {key: value for key, value in values.items() if not fields[key].json_schema_extra}
+    return {k: v for k, v in decisive.items() if record.train.mode == "lora" or not k.startswith("lora_")}
+
+
+def _rounded(value: float) -> float:
+    return int(value) if float(value).is_integer() else float(f"{value:.5g}")
 
 
 def _yaml(values: Mapping[str, Any]) -> str:
