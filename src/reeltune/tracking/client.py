@@ -2,8 +2,9 @@
 
 import os
 import re
+import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,13 @@ from reeltune.workspace.remote import without_logins
 
 PROBE_SECONDS = 10
 UI_PORT = 5000
+ARTIFACTS = "mlartifacts"
+ARTIFACT_COLUMNS = [
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+]
 
 
 def local_database(ws: Workspace) -> Path:
@@ -57,7 +65,7 @@ def connect(ws: Workspace) -> Iterator[Any]:
     if url := server_url():
         _probe(url)
     elif not os.environ.get("MLFLOW_TRACKING_URI"):
-        _create_database(ws)
+        _ready_database(ws)
     try:
         yield MlflowClient(tracking_uri(ws), tracking_uri(ws))
     except (MlflowException, RequestException) as error:
@@ -89,7 +97,7 @@ def _explained(error: Exception, store: str) -> UserError:
     return (Unreachable if is_transient else UserError)(f"MLflow at {store} failed: {text[:500]}")
 
 
-def _create_database(ws: Workspace) -> None:
+def _ready_database(ws: Workspace) -> None:
     """MLflow cannot mend a database whose creation was killed, or raced by another process."""
     from mlflow import MlflowClient
 
@@ -97,6 +105,20 @@ def _create_database(ws: Workspace) -> None:
         if not local_database(ws).exists():
             with replacing(local_database(ws)) as partial:
                 MlflowClient(f"sqlite:///{partial}").search_experiments()
+        _follow_move(ws)
+
+
+def _follow_move(ws: Workspace) -> None:
+    """MLflow stores absolute artifact paths, so a moved or copied workspace would use the old folder."""
+    here = (ws.home / ARTIFACTS).as_uri()
+    with closing(sqlite3.connect(local_database(ws), timeout=60)) as database, database:
+        places = database.execute(
+            "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE ?",
+            [f"file:%/{ARTIFACTS}"],
+        )
+        for there in {place for (place,) in places} - {here}:
+            for table, column in ARTIFACT_COLUMNS:
+                database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [there, here])
 
 
 def experiment_id(client: Any, ws: Workspace) -> str:
@@ -105,7 +127,7 @@ def experiment_id(client: Any, ws: Workspace) -> str:
         if experiment.lifecycle_stage != "active":
             client.restore_experiment(experiment.experiment_id)
         return str(experiment.experiment_id)
-    location = None if server_url() else (ws.home / "mlartifacts").as_uri()
+    location = None if server_url() else (ws.home / ARTIFACTS).as_uri()
     # Without this tag the UI opens on traces of language models, not on the runs.
     tags = {"mlflow.experimentKind": "custom_model_development"}
     return str(client.create_experiment(name, location, tags))

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 
 from reeltune.processes import LOOPBACK, Server, serving
-from reeltune.tracking.client import connect, experiment_id, tracking_uri
+from reeltune.tracking.client import ARTIFACTS, connect, experiment_id, tracking_uri
 from reeltune.workspace.layout import Workspace
 
 
@@ -12,7 +12,7 @@ def local_server(ws: Workspace, port: int) -> AbstractContextManager[Server]:
         pass
     variables = {
         "MLFLOW_BACKEND_STORE_URI": tracking_uri(ws),  # not an argument, which every user here could read
-        "MLFLOW_ARTIFACTS_DESTINATION": (ws.home / "mlartifacts").as_uri(),
+        "MLFLOW_ARTIFACTS_DESTINATION": (ws.home / ARTIFACTS).as_uri(),
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # many processes, all for language-model features
     }
     arguments = ["mlflow", "server", "--host", LOOPBACK, "--port", str(port), "--workers", "1"]

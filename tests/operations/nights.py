@@ -1,0 +1,89 @@
+"""A team's nights, each started by Prefect's scheduler. The same story runs against every kind of server."""
+
+import re
+
+from tests.operations.helpers import wait_for
+
+ACTIVE = ["PENDING", "RUNNING", "CANCELLING"]
+
+
+class Deployment:
+    def __init__(self, api, name, *processes):
+        """`api` is an httpx client for the Prefect server; the processes must stay alive."""
+        self._api, self._processes, self._seen = api, processes, set()
+        found = wait_for(
+            lambda: self.call("POST", "/deployments/filter", deployments={"name": {"any_": [name]}}),
+            *processes,
+        )
+        self.path, self._id = f"/deployments/{found[0]['id']}", found[0]["id"]
+
+    def call(self, method, path, **body):
+        response = self._api.request(method, path, json=body or None).raise_for_status()
+        return response.json() if response.content else None
+
+    def runs(self, *states):
+        query = {"deployment_id": {"any_": [self._id]}, "state": {"type": {"any_": list(states)}}}
+        return [
+            run
+            for run in self.call("POST", "/flow_runs/filter", flow_runs=query)
+            if run["id"] not in self._seen
+        ]
+
+    def switch(self, **changes):
+        (schedule,) = self.call("GET", f"{self.path}/schedules")
+        self.call("PATCH", f"{self.path}/schedules/{schedule['id']}", **changes)
+
+    def night(self, settings=None):
+        """Let the schedule start a run, and pause it again. Returns the run and its summary."""
+        if settings:
+            parameters = self.call("GET", self.path)["parameters"] | {"settings": settings}
+            self.call("PATCH", self.path, parameters=parameters)
+        self.switch(active=True)
+        wait_for(lambda: self.runs("RUNNING", "COMPLETED", "FAILED", "CRASHED"), *self._processes, pause=0.5)
+        self.switch(active=False)
+        wait_for(lambda: not self.runs(*ACTIVE, "SCHEDULED"), *self._processes, pause=2)
+
+        ended = sorted(
+            self.runs("COMPLETED", "FAILED", "CRASHED"),
+            key=lambda run: run["created"] if not run["start_time"] else run["start_time"],
+        )
+        self._seen |= {run["id"] for run in ended}
+        assert {run["state_type"] for run in ended} == {"COMPLETED"}, [
+            run["state"]["message"] for run in ended
+        ]
+        assert all(run["auto_scheduled"] for run in ended)
+        query = {"flow_run_id": {"any_": [ended[0]["id"]]}}
+        (summary,) = self.call("POST", "/artifacts/filter", artifacts=query)
+        return ended[0], summary["data"]
+
+
+def ran(summary):
+    return re.findall(r"^\| (\w+) \| ran \|", summary, re.MULTILINE)
+
+
+def live_through(deployment, mlflow, add_clip):
+    def champion():
+        return mlflow.get_model_version_by_alias("reeltune", "champion")
+
+    def run_count():
+        return len(mlflow.search_runs([mlflow.get_experiment_by_name("reeltune").experiment_id]))
+
+    flow_run, summary = deployment.night()
+    assert len(ran(summary)) == 8
+    first = mlflow.get_run(champion().run_id)
+    assert f"/#/runs/{first.info.run_id})" in summary
+    assert f"/flow-run/{flow_run['id']})" in first.data.tags["mlflow.note.content"]
+    assert {used.dataset.name for used in first.inputs.dataset_inputs} == {"clips", "latents"}
+
+    _, summary = deployment.night()
+    assert (ran(summary), run_count()) == ([], 1)
+
+    add_clip()
+    _, summary = deployment.night({"train.lr": 0.0001})
+    assert re.search(r"\| latents \| ran \|.*\| 1 encoded, 6 reused", summary)
+    assert "version 2 is registered, not promoted" in summary
+    assert (int(champion().version), run_count()) == (1, 2)
+
+    _, summary = deployment.night({"train.lr": 0.01, "train.steps": 12})
+    assert "latents" not in ran(summary)
+    assert int(champion().version) == 3
