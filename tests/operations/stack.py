@@ -1,4 +1,4 @@
-"""The services of infra/compose.yaml as processes on loopback, with the commands and variables that it gives."""
+"""The services of infra/compose.yaml as processes on loopback, with its commands and variables."""
 
 import json
 import os

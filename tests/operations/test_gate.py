@@ -51,7 +51,7 @@ def test_a_worse_model_is_registered_a_better_one_promoted_and_a_rollback_lasts(
     ws = Workspace(workspace)
     assert (fetch_model(ws, "champion") / "pytorch_lora_weights.safetensors").read_bytes() == weights
     assert ModelRecord.read(fetch_model(ws, "v2")).train.lr == WORSE["train.lr"]
-    with pytest.raises(UserError, match="no version or alias 9. Use one of: champion, 1, 2, 3"):
+    with pytest.raises(UserError, match=r"no version or alias 9\. Use one of: champion, 1, 2, 3"):
         fetch_model(ws, "9")
 
 

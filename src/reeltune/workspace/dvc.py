@@ -1,6 +1,7 @@
 """Calling DVC. Whatever changes the workspace runs as a process, because DVC's locks are per process."""
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -113,6 +114,7 @@ def hashes_in_history(root: Path) -> set[str]:
     """What the workspace, any git commit or any DVC experiment refers to."""
     from dvc.repo import Repo
 
+    logging.getLogger("dvc.output").setLevel(logging.ERROR)  # it warns of each output that is not made yet
     with Repo(str(root)) as repo:
         used = repo.used_objs(all_commits=True, all_experiments=True, force=True)
         return {found.value for hashes in used.values() for found in hashes}
