@@ -27,7 +27,7 @@ from reeltune.workspace.lock import hold
 class Needs:
     hashes: set[str] = field(default_factory=set)  # in DVC's cache
     keys: set[str] = field(default_factory=set)  # of store entries
-    fingerprints: set[str] = field(default_factory=set)
+    folders: set[str] = field(default_factory=set)  # names of trainings and downloaded models
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _needs(ws: Workspace) -> Needs:
     with connect(ws) as client:
         registered = {v.run_id for v in every(client.search_model_versions) if WEIGHTS in v.tags}
         for run in map(client.get_run, registered):
-            needs.fingerprints.add(run.data.tags[FINGERPRINT])
+            needs.folders.add(run.data.tags[FINGERPRINT])
             with tempfile.TemporaryDirectory() as folder:
                 if download_lineage(client, run, Path(folder)):
                     needs.hashes |= lineage.hashes(Path(folder))
@@ -90,34 +90,36 @@ def _add_work_in_hand(needs: Needs, ws: Workspace) -> None:
     """What the tables call for, which includes an encoding or a training that was interrupted."""
     for folder in (ws.latents, ws.captions, ws.prompts):
         needs.keys.update(path.stem for path in folder.glob("*"))
+    if start := ws.settings.train.init_from:  # it may be an earlier training's checkpoint
+        needs.folders.update(Path(start).parts)
     with suppress(UserError):  # the pipeline has not come this far
         needs.keys.update(map(latent_keys(ws.model, ws.settings.latents), read_table(ws.samples, Sample)))
     with suppress(UserError):
         needs.keys.update(map(text_keys(ws.model), {text for row in ws.examples() for text in row.captions}))
-        needs.fingerprints.add(ModelRecord.of(ws).fingerprint)
+        needs.folders.add(ModelRecord.of(ws).fingerprint)
     with suppress(UserError):
-        needs.fingerprints.add(ModelRecord.read(ws.trained_model).fingerprint)
+        needs.folders.add(ModelRecord.read(ws.trained_model).fingerprint)
 
 
 def _in_store(ws: Workspace, needs: list[Needs], locks: ExitStack) -> Iterator[Heap]:
     keys = {key for each in needs for key in each.keys}
     for kind, shelf in {"latents": ws.latent_shelf, "text features": ws.text_shelf}.items():
         yield Heap(kind, [path for path in shelf.folder.glob("*/*") if path.stem not in keys])
-    fingerprints, trainings = {name for each in needs for name in each.fingerprints}, []
+    folders, trainings = {name for each in needs for name in each.folders}, []
     for folder in (ws.store / "runs").glob("*"):
-        if folder.is_dir() and folder.name not in fingerprints:
+        if folder.is_dir() and folder.name not in folders:
             with suppress(Timeout):  # it is being trained
                 locks.enter_context(FileLock(folder.with_suffix(".lock"), timeout=0))
                 trainings.append(folder)
     yield Heap("unregistered trainings", trainings)
-    yield Heap("downloaded models", [*(ws.store / "models").glob("*")])
+    yield Heap("downloaded models", [path for path in ws.store.glob("models/*") if path.name not in folders])
 
 
 def _in_dvc_cache(ws: Workspace, needs: Needs) -> Iterator[Heap]:
     cache = dvc.Cache(ws.root)
     if not cache.folder.resolve().is_relative_to(ws.root):
         log.warning("DVC's cache is left alone: it is outside the workspace, so others may use it.")
-    elif [*(ws.root / ".dvc/tmp/exps").glob("*/dvc.yaml"), *(ws.root / ".dvc/tmp/exps").glob("*/*/dvc.yaml")]:
+    elif any(ws.root.glob(".dvc/tmp/exps/**/dvc.yaml")):
         log.warning("DVC's cache is left alone: an experiment is running in .dvc/tmp/exps.")
     else:
         used = needs.hashes | dvc.hashes_in_history(ws.root)

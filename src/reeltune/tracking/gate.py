@@ -138,5 +138,5 @@ def _score(ws: Workspace, folder: Path, examples: list[Example]) -> list[Score]:
 
     family = load_family(ws.model_files(), ws.settings.latents)
     dtype = compute_dtype(_precision(ws), family.device)
-    objective = load_trained(family, folder, dtype)
+    objective = load_trained(family, folder, dtype, ws.settings.train)
     return score(objective, examples, Loader.of(ws), ws.settings.validation, family.device, dtype)
