@@ -11,8 +11,10 @@ from tests.support.workspaces import real_workspace, write_clips
 @pytest.fixture(scope="session")
 def empty_database(tmp_path_factory):
     ws = Workspace(tmp_path_factory.mktemp("database"))
-    with connect(ws):
-        return local_database(ws)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+        with connect(ws):
+            return local_database(ws)
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ from tests.support.workspaces import QUICK, add_clip, command, run_here
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.servers,
+    pytest.mark.skipif(not shutil.which("weed"), reason="`make test-servers` provides the servers"),
 ]
 
 
