@@ -10,6 +10,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
 
+from reeltune import console
 from reeltune.errors import StageFailed, Unreachable, UserError
 from reeltune.processes import tethered
 from reeltune.tracking import FLOW_RUN_ID, FLOW_RUN_URL
@@ -42,8 +43,11 @@ def _run(ws: Workspace, stage: str, force: bool) -> StageReport | None:
     with tethered(process.pid):
         try:
             _relay(process, log)
-        finally:
+        except BaseException:
             _stop(process)
+            if (report := read_report(ws, stage)) and report.error:  # it says what was saved
+                console.log.warning("%s", report.error)
+            raise
 
     report = read_report(ws, stage) if process.returncode or log.stat().st_size else None
     if report and report.error:

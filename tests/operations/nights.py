@@ -1,4 +1,4 @@
-"""A team's nights, each started by Prefect's scheduler. The same story runs against every kind of server."""
+"""A team's nights, each started by Prefect's scheduler."""
 
 import re
 
@@ -33,11 +33,10 @@ class Deployment:
         (schedule,) = self.call("GET", f"{self.path}/schedules")
         self.call("PATCH", f"{self.path}/schedules/{schedule['id']}", **changes)
 
-    def night(self, settings=None):
+    def night(self, **parameters):
         """Let the schedule start a run, and pause it again. Returns the run and its summary."""
-        if settings:
-            parameters = self.call("GET", self.path)["parameters"] | {"settings": settings}
-            self.call("PATCH", self.path, parameters=parameters)
+        if parameters:
+            self.call("PATCH", self.path, parameters=self.call("GET", self.path)["parameters"] | parameters)
         self.switch(active=True)
         wait_for(lambda: self.runs("RUNNING", "COMPLETED", "FAILED", "CRASHED"), *self._processes, pause=0.5)
         self.switch(active=False)
@@ -45,7 +44,7 @@ class Deployment:
 
         ended = sorted(
             self.runs("COMPLETED", "FAILED", "CRASHED"),
-            key=lambda run: run["created"] if not run["start_time"] else run["start_time"],
+            key=lambda run: run["start_time"] or "",
         )
         self._seen |= {run["id"] for run in ended}
         assert {run["state_type"] for run in ended} == {"COMPLETED"}, [
@@ -79,11 +78,11 @@ def live_through(deployment, mlflow, add_clip):
     assert (ran(summary), run_count()) == ([], 1)
 
     add_clip()
-    _, summary = deployment.night({"train.lr": 0.0001})
+    _, summary = deployment.night(settings={"train.lr": 0.0001})
     assert re.search(r"\| latents \| ran \|.*\| 1 encoded, 6 reused", summary)
     assert "version 2 is registered, not promoted" in summary
     assert (int(champion().version), run_count()) == (1, 2)
 
-    _, summary = deployment.night({"train.lr": 0.01, "train.steps": 12})
+    _, summary = deployment.night(settings={"train.lr": 0.01, "train.steps": 12})
     assert "latents" not in ran(summary)
     assert int(champion().version) == 3

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import psutil
@@ -61,7 +62,8 @@ def test_a_stopped_or_killed_flow_lets_training_save_and_leaves_nothing_running(
                 assert "train" in dvc.status(versioned)  # waits for the stage, where DVC would call it busy
             assert saved_step() > saved
             saved = saved_step()
-            assert "Traceback" not in run.output()
+            assert stop == signal.SIGKILL or f"{saved}" in run.output().partition("Stopped")[2]
+            assert not re.search("Traceback|ERROR", run.output())
             wait_for(lambda family=family: not any(map(is_alive, family)))
     assert [run.info.status for run in latest()] == ["KILLED"]
     assert len(logged_steps()) == len(set(logged_steps()))

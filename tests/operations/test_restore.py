@@ -9,6 +9,7 @@ from mlflow import MlflowClient
 from reeltune.errors import UserError
 from reeltune.stamps import STAGES
 from reeltune.workspace import dvc, remote
+from reeltune.workspace.git import git
 from reeltune.workspace.layout import Workspace
 from tests.operations.helpers import WEIGHTS, contents, invoke, run_versioned
 from tests.support.workspaces import add_clip, run_here
@@ -25,6 +26,7 @@ def move_on(root, clips):
     return run_versioned(root, {"train.lr": 0.02})
 
 
+@pytest.mark.slow
 def test_a_restored_run_retrains_to_the_same_weights(versioned, clips):
     run_id, before = run_versioned(versioned)["publish"].run_id, state(versioned)
     move_on(versioned, clips)
@@ -64,6 +66,7 @@ def test_unsaved_work_is_never_overwritten(versioned):
 
 @pytest.mark.slow
 def test_a_dataset_inside_the_workspace_is_not_written_to(versioned, clips):
+    dvc.call(versioned, "remove", "--outs", "data/raw.dvc")
     inside = shutil.copytree(clips, versioned / "clips")
     run_versioned(versioned, {"data.source": "clips"})
     original = contents(inside)
@@ -71,6 +74,7 @@ def test_a_dataset_inside_the_workspace_is_not_written_to(versioned, clips):
     today = contents(inside)
     invoke(versioned, "restore", "1")
     assert (contents(versioned / "data/raw"), contents(inside)) == (original, today)
+    assert git(versioned, "check-ignore", "data/raw")
     assert set(dvc.status(versioned)) & set(STAGES) <= {"publish"}
 
 

@@ -5,19 +5,19 @@ import socket
 
 import httpx
 import pytest
-from mlflow import MlflowClient
 
 from reeltune.errors import UserError
 from reeltune.processes import answers, free_port, is_free
-from tests.operations.helpers import invoke, is_alive, start, wait_for
-from tests.operations.nights import Deployment, live_through
+from tests.operations.helpers import invoke, is_alive, run_versioned, start, wait_for
+from tests.operations.nights import Deployment, ran
 from tests.support.workspaces import add_clip
 
 BRISK = {"PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "3", "PREFECT_RUNNER_POLL_FREQUENCY": "3"}
 
 
 @pytest.mark.slow
-def test_the_scheduler_retrains_on_what_is_new_and_promotes_what_is_better(versioned, clips, tmp_path):
+def test_a_served_schedule_does_only_what_is_new_and_the_ui_shows_it(versioned, clips, tmp_path):
+    run_id = run_versioned(versioned)["publish"].run_id
     port, ui_port = free_port(), free_port()
     arguments = ["schedule", "--interval", "12s", "--name", "nightly", "--port", port]
     with (
@@ -30,13 +30,15 @@ def test_the_scheduler_retrains_on_what_is_new_and_promotes_what_is_better(versi
         deployment = Deployment(api, "nightly", served)
         limit = deployment.call("GET", deployment.path)["global_concurrency_limit"]["limit"]
         assert limit == 1
-        mlflow = MlflowClient(f"sqlite:///{versioned}/mlflow.db")
-        live_through(deployment, mlflow, lambda: add_clip(clips, "red", "up"))
+        _, summary = deployment.night()
+        assert (ran(summary), run_id in summary) == ([], True)
+        add_clip(clips, "red", "up")
+        _, summary = deployment.night(until="latents")
+        assert "1 encoded, 6 reused" in summary
 
         with start(versioned, tmp_path / "ui", "ui", "--port", ui_port, "--prefect-port", port) as ui:
             wait_for(lambda: "Ctrl-C" in ui.output(), ui)
             assert f"Prefect: http://127.0.0.1:{port}\n" in ui.output()
-            run_id = mlflow.get_model_version("reeltune", "1").run_id
             query = {"run_uuid": run_id, "path": "videos/00-a-red-ball-moves-left.mp4"}
             assert (
                 b"ftyp"

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from mlflow.entities import Dataset, DatasetInput, InputTag
 
 from reeltune.digests import digest
+from reeltune.files import replacing
 from reeltune.stamps import STAGES, stamp
 from reeltune.tracking import FLOW_RUN_ID, FLOW_RUN_URL
 from reeltune.tracking.runs import CONTENT, Run
@@ -27,7 +28,9 @@ def describe(run: Run, ws: Workspace, record: ModelRecord, last_done: str) -> No
     run.set_tags(first_seen | _flow_link(run))
     _log_inputs(run, ws)
     if last_done == "decode" or CONTENT + lineage.ARTIFACT not in run.tags:
-        run.log_path(lineage.record(ws, last_done), lineage.ARTIFACT)
+        with replacing(lineage.last_recorded(ws)) as folder:
+            lineage.record(ws, last_done, folder)
+            run.log_path(folder, lineage.ARTIFACT)
 
 
 def _origin(ws: Workspace, record: ModelRecord) -> dict[str, str]:

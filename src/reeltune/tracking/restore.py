@@ -156,6 +156,8 @@ def _fetch(ws: Workspace, stages: dict[str, Any], clips: str) -> list[str]:
 def _check_out(ws: Workspace, past: Path, present: list[str]) -> None:
     """What the run had not made yet must not stay behind and pass for its result."""
     dvc.call(ws.root, "checkout", "--force", "--", *present)
+    if not git(ws.root, "check-ignore", SNAPSHOT, check=False):  # this workspace had no snapshot before
+        dvc.call(ws.root, "add", SNAPSHOT)
     for output in (ws.trained_model, ws.history, ws.metrics, ws.validation, ws.videos):
         if output.relative_to(ws.root).as_posix() not in present:
             remove(output)

@@ -3,6 +3,7 @@
 Plain DVC would die at once and leave the stage running.
 """
 
+import logging
 import signal
 import sys
 import threading
@@ -27,7 +28,14 @@ def _stop_stage(asked: threading.Event) -> None:
         time.sleep(0.1)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """A stage that exits with 2 has left a message, which the flow shows."""
+    error = record.exc_info and record.exc_info[1]
+    return not (error and str(error.__cause__).endswith("exited with 2"))
+
+
 if __name__ == "__main__":
+    logging.getLogger("dvc.cli").addFilter(_is_news)
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     threading.Thread(target=_stop_stage, args=[stop], daemon=True).start()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from reeltune.config.params import load_yaml, save_yaml
-from reeltune.files import replacing, write_json
+from reeltune.files import write_json
 from reeltune.stamps import STAGES
 from reeltune.tables import FORMAT, check_format
 from reeltune.workspace.layout import Workspace
@@ -19,19 +19,17 @@ def last_recorded(ws: Workspace) -> Path:
     return ws.state / ARTIFACT
 
 
-def record(ws: Workspace, last_done: str) -> Path:
+def record(ws: Workspace, last_done: str, folder: Path) -> None:
     """Write the lineage of the stages up to `last_done`; `dvc.lock` still shows later ones as they were."""
     done = STAGES[: STAGES.index(last_done) + 1]
     lock = ws.root / "dvc.lock"
     locked = load_yaml(lock).get("stages", {}) if lock.exists() else {}
-    with replacing(last_recorded(ws)) as folder:
-        folder.mkdir()
-        for file in (ws.params, ws.model_lock, *([ws.metrics] if "validate" in done else [])):
-            shutil.copyfile(file, folder / file.name)
-        stages = {name: locked[name] for name in done if name in locked}
-        save_yaml(folder / "dvc.lock", {"schema": "2.0", "stages": stages})
-        write_json(folder / INDEX, {"format": FORMAT, "dataset": ws.dataset.relative_to(ws.root).as_posix()})
-    return last_recorded(ws)
+    folder.mkdir()
+    for file in (ws.params, ws.model_lock, *([ws.metrics] if "validate" in done else [])):
+        shutil.copyfile(file, folder / file.name)
+    stages = {name: locked[name] for name in done if name in locked}
+    save_yaml(folder / "dvc.lock", {"schema": "2.0", "stages": stages})
+    write_json(folder / INDEX, {"format": FORMAT, "dataset": ws.dataset.relative_to(ws.root).as_posix()})
 
 
 def locked_stages(folder: Path) -> dict[str, Any]:
