@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from reeltune.data.layouts import LEFTOVER_FOLDERS
+from reeltune.data.layouts import is_dataset_file
 from reeltune.digests import Memo, digest
 from reeltune.errors import Unreachable, UserError
 from reeltune.workspace.remote import TRANSIENT
@@ -38,9 +38,7 @@ class BucketSource:
         return {
             name: info
             for name, info in named.items()
-            if not {"", ".", ".."} & set(name.split("/"))
-            and "\\" not in name
-            and not LEFTOVER_FOLDERS & set(name.split("/")[:-1])
+            if not {"", ".", ".."} & set(name.split("/")) and "\\" not in name and is_dataset_file(name)
         }
 
     def names(self) -> list[str]:
