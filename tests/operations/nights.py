@@ -18,7 +18,11 @@ class Deployment:
         self.path, self._id = f"/deployments/{found[0]['id']}", found[0]["id"]
 
     def call(self, method, path, **body):
-        response = self._api.request(method, path, json=body or None).raise_for_status()
+        def attempt():  # 503 means that the database is busy; Prefect's own client tries again too
+            response = self._api.request(method, path, json=body or None)
+            return response.status_code != 503 and response
+
+        response = wait_for(attempt, *self._processes).raise_for_status()
         return response.json() if response.content else None
 
     def runs(self, *states):
@@ -33,14 +37,17 @@ class Deployment:
         (schedule,) = self.call("GET", f"{self.path}/schedules")
         self.call("PATCH", f"{self.path}/schedules/{schedule['id']}", **changes)
 
+    def _has_come_to_rest(self):
+        self.switch(active=False)  # each time, to clear runs that the scheduler added during the first pause
+        return not self.runs(*ACTIVE, "SCHEDULED")
+
     def night(self, **parameters):
         """Let the schedule start a run, and pause it again. Returns the run and its summary."""
         if parameters:
             self.call("PATCH", self.path, parameters=self.call("GET", self.path)["parameters"] | parameters)
         self.switch(active=True)
         wait_for(lambda: self.runs("RUNNING", "COMPLETED", "FAILED", "CRASHED"), *self._processes, pause=0.5)
-        self.switch(active=False)
-        wait_for(lambda: not self.runs(*ACTIVE, "SCHEDULED"), *self._processes, pause=2)
+        wait_for(self._has_come_to_rest, *self._processes, pause=2)
 
         ended = sorted(
             self.runs("COMPLETED", "FAILED", "CRASHED"),
