@@ -13,7 +13,8 @@ def local_server(ws: Workspace, port: int) -> AbstractContextManager[Server]:
     variables = {
         "MLFLOW_BACKEND_STORE_URI": tracking_uri(ws),  # not an argument, which every user here could read
         "MLFLOW_ARTIFACTS_DESTINATION": (ws.home / ARTIFACTS).as_uri(),
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # many processes, all for language-model features
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # this and the next serve language models only
+        "MLFLOW_ENABLE_AI_GATEWAY": "false",
     }
     arguments = ["mlflow", "server", "--host", LOOPBACK, "--port", str(port), "--workers", "1"]
     health = f"http://{LOOPBACK}:{port}/health"
@@ -22,4 +23,4 @@ def local_server(ws: Workspace, port: int) -> AbstractContextManager[Server]:
 
 def experiment_page(ws: Workspace) -> str:
     with connect(ws) as client:
-        return f"/#/experiments/{experiment_id(client, ws)}/runs"
+        return f"/#/experiments/{experiment_id(client, ws)}/runs?workflowType=machine_learning"
