@@ -2,9 +2,8 @@
 
 from typing import Any, ParamSpec, TypeVar
 
-from prefect import Task
+from prefect import State, Task
 from prefect.runtime import deployment
-from prefect.states import State
 
 from reeltune.errors import Unreachable
 

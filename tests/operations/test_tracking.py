@@ -16,7 +16,7 @@ from reeltune.tracking.live import LiveRun
 from reeltune.tracking.runs import settings_of
 from reeltune.training.model_record import ModelRecord
 from reeltune.workspace.layout import Workspace
-from tests.operations.helpers import invoke
+from tests.operations.helpers import invoke, wait_for
 from tests.support.workspaces import run_here
 
 
@@ -67,7 +67,7 @@ def test_a_training_that_raises_is_marked_failed(training, client):
     assert client.get_run(tracked.id).info.status == "FAILED"
 
 
-def test_a_silent_server_holds_up_no_step(training, monkeypatch, warnings):
+def test_a_silent_server_holds_up_no_step_and_gets_them_all_later(training, client, monkeypatch, warnings):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
         tracked = LiveRun(*training)
@@ -76,8 +76,10 @@ def test_a_silent_server_holds_up_no_step(training, monkeypatch, warnings):
             for step in range(1000):
                 tracked.log(step, {"train_loss": 1})
             assert time.monotonic() - started < 5
+    wait_for(lambda: warnings)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
     tracked.close()
-    assert (tracked.id, len(warnings)) == (None, 1)
+    assert (len(curve(client, tracked.id, "train_loss")), len(warnings)) == (1000, 1)
 
 
 def test_training_outlives_the_server_and_publish_completes_the_record(

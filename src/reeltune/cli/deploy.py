@@ -99,7 +99,8 @@ def sweep(axes: tuple[str, ...], as_json: bool) -> None:
 
 
 def _parse_grid(axes: tuple[str, ...], root: Path) -> dict[str, list[Any]]:
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     from reeltune.workspace.create import anchored
 

@@ -116,7 +116,7 @@ def _system_monitors() -> list[Any]:
 
 
 def _sample(monitors: list[Any]) -> dict[str, float]:
-    metrics = {}
+    metrics: dict[str, float] = {}
     for monitor in monitors:
         monitor.collect_metrics()
         metrics |= {f"system/{name}": value for name, value in monitor.aggregate_metrics().items()}

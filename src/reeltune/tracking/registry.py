@@ -117,7 +117,7 @@ def fetch_model(ws: Workspace, reference: str) -> Path:
 
 
 def download_model(client: Any, ws: Workspace, version: Any) -> Path:
-    weights = version.tags.get(WEIGHTS, "")
+    weights: str = version.tags.get(WEIGHTS, "")
     if not weights.isalnum():
         raise UserError(f"{version.name} version {version.version} was not registered by reeltune.")
     folder = ws.store / "models" / weights

@@ -104,7 +104,7 @@ def cached_files(root: Path, *outputs: Path) -> dict[str, Path]:
     hashes = {out.name: md5 for out in outputs if (md5 := locked.get(out.relative_to(root).as_posix()))}
     if not hashes:
         return {}
-    cache, files = Cache(root), {}
+    cache, files = Cache(root), dict[str, str]()
     for name, md5 in hashes.items():
         files |= cache.listing(md5) if md5.endswith(".dir") else {name: md5}
     return {name: cache.path(md5) for name, md5 in files.items()}

@@ -19,7 +19,7 @@ def _stop_stage(asked: threading.Event) -> None:
     asked.wait()
     if not psutil.Process().children():
         signal.raise_signal(signal.SIGINT)  # DVC is hashing files
-    told = set()
+    told: set[psutil.Process] = set()
     while True:  # a stage may be just about to start
         for stage in set(psutil.Process().children()) - told:
             with suppress(psutil.NoSuchProcess):
