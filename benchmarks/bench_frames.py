@@ -75,36 +75,18 @@ def one_window(clip: Path) -> list[Figure]:
     cpu = {name: timing.cpu for name, timing in times.items()}
     memory = {name: added_memory(work) for name, work in (readers | {"usual": usual}).items()}
     expected = (usual().clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).numpy()
-    figures = []
+    less, figures = "× less than the usual loader", []
     for name in readers:
-        title, likeness = (
-            f"1080p to 256×448 with {name}",
-            psnr(next(read_views(clip.parent, views[name])), expected),
-        )
+        title = f"1080p to 256×448 with {name}"
+        likeness = psnr(next(read_views(clip.parent, views[name])), expected)
         figures += [
-            Figure(
-                f"{title}: CPU",
-                cpu["usual"] / cpu[name],
-                "× less than the usual loader",
-                at_least=12,
-                details=cpu,
-            ),
-            Figure(
-                f"{title}: memory",
-                memory["usual"] / memory[name],
-                "× less than the usual loader",
-                at_least=20,
-                details=memory,
-            ),
-            Figure(f"{title}: time", cpu[name] / cpu["alone"], "× decoding alone", at_most=1.25, details=cpu),
-            Figure(
-                f"{title}: likeness",
-                likeness,
-                "dB PSNR to the usual loader's antialiased frames",
-                at_least=35,
-            ),
+            Figure(f"{title}: CPU", cpu["usual"] / cpu[name], less, at_least=12, details=cpu),
+            Figure(f"{title}: memory", memory["usual"] / memory[name], less, at_least=20, details=memory),
+            Figure(f"{title}: time", cpu[name] / cpu["alone"], "× decoding alone", at_most=1.25),
+            Figure(f"{title}: likeness", likeness, "dB PSNR to the usual loader's frames", at_least=35),
         ]
-    return figures
+    ceiling = Figure("1080p, decoding alone: CPU", cpu["usual"] / cpu["alone"], f"{less}: the most possible")
+    return [*figures, ceiling]
 
 
 def many_windows(clip: Path) -> Figure:

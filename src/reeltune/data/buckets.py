@@ -90,7 +90,7 @@ def frame_view(
     scaled = (height, width) if stretch else _covering(media, height, width)
     spare = (scaled[0] - height, scaled[1] - width)
     if seed is None:
-        corner = (spare[0] // 2, spare[1] // 2)
+        corner = (round(spare[0] / 2), round(spare[1] / 2))  # as torchvision's CenterCrop rounds
     else:
         draws = random.Random(seed)
         corner = (draws.randint(0, spare[0]), draws.randint(0, spare[1]))

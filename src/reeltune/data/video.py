@@ -134,7 +134,9 @@ class Scaler:
         else:
             has_alpha = any(component.is_alpha for component in frame.format.components)
             matrix = "ITU709" if is_untagged_hd(frame) else None
-            values = self._convert(frame, "rgba" if has_alpha else "rgb24", matrix)
+            # FFmpeg scales to planar RGB with SIMD, and to packed RGB without. PyAV packs it afterwards.
+            opaque = "rgb24" if (frame.width, frame.height) == self.size else "gbrp"
+            values = self._convert(frame, "rgba" if has_alpha else opaque, matrix)
             picture = over_white(values) if has_alpha else values.astype(np.uint8, copy=False)
         return self.orientation.apply(picture)
 
