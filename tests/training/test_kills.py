@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -20,7 +21,7 @@ from reeltune.processes import LOOPBACK, free_port
 from reeltune.stamps import STAGES
 from reeltune.workspace.layout import Workspace
 from reeltune.workspace.reports import log_path
-from tests.support.workspaces import bare_workspace, command, real_workspace, run_here
+from tests.support.workspaces import bare_workspace, command, real_workspace, run_here, write_clips
 from tests.training.support import files_in, wait_for
 
 pytestmark = pytest.mark.slow
@@ -72,28 +73,47 @@ def run_and_kill(ws, stage, files, delay):
     print(f"killed {stage} at {files_made(ws)} files")
 
 
-@pytest.fixture
-def prefect_server(monkeypatch):
+def results(ws):
+    """Without DVC's ignore files, and without what a killed writer left under a temporary name."""
+    files = {
+        Path(name, path): data
+        for name in ("cache", "outputs")
+        for path, data in files_in(ws.root / name).items()
+    }
+    return {
+        path: data for path, data in files.items() if not any(part.startswith(".") for part in path.parts)
+    }
+
+
+@pytest.fixture(scope="module")
+def prefect_url():
     with local_server(port := free_port(), has_ui=False):
-        monkeypatch.setenv("PREFECT_API_URL", f"http://{LOOPBACK}:{port}/api")
-        yield
+        yield f"http://{LOOPBACK}:{port}/api"
 
 
-@pytest.mark.usefixtures("prefect_server")
-def test_killed_runs_end_as_an_uninterrupted_one(tmp_path, clips, tiny_ltx):
-    whole = Workspace(bare_workspace(tmp_path / "whole", clips, tiny_ltx, SETTINGS))
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory, tiny_ltx):
+    """Its workspace, and the number of files there before and after each stage."""
+    folder = tmp_path_factory.mktemp("uninterrupted")
+    ws = Workspace(bare_workspace(folder / "workspace", write_clips(folder / "clips"), tiny_ltx, SETTINGS))
     counts = [0]
     for stage in STAGES:
-        run_here(whole.root, until=stage)
-        counts.append(files_made(whole))
+        run_here(ws.root, until=stage)
+        counts.append(files_made(ws))
+    return ws, counts
 
-    chance = random.Random(0)
-    for first in range(0, KILLS, len(STAGES)):
-        ws = Workspace(real_workspace(tmp_path / f"killed-{first}", clips, tiny_ltx, SETTINGS))
-        for place, stage in enumerate(STAGES):
-            if stage in COSTLIEST_FIRST[: KILLS - first]:
-                run_and_kill(ws, stage, *moment(chance, *counts[place : place + 2]))
-        command(ws.root, "reeltune", "run")
-        assert files_in(ws.root / "cache") == files_in(whole.root / "cache")
-        assert files_in(ws.root / "outputs") == files_in(whole.root / "outputs")
-        assert json.loads(command(ws.root, "dvc", "status", "--json").stdout) == {}
+
+@pytest.mark.parametrize("first", range(0, KILLS, len(STAGES)))
+def test_killed_runs_end_as_an_uninterrupted_one(
+    first, uninterrupted, prefect_url, tmp_path, tiny_ltx, monkeypatch
+):
+    monkeypatch.setenv("PREFECT_API_URL", prefect_url)
+    (whole, counts), chance = uninterrupted, random.Random(first)
+    ws = Workspace(real_workspace(tmp_path / "workspace", whole.source, tiny_ltx, SETTINGS))
+    for place, stage in enumerate(STAGES):
+        if stage in COSTLIEST_FIRST[: KILLS - first]:
+            run_and_kill(ws, stage, *moment(chance, *counts[place : place + 2]))
+    command(ws.root, "reeltune", "run")
+    assert Path("outputs/model/pytorch_lora_weights.safetensors") in results(ws)
+    assert results(ws) == results(whole)
+    assert json.loads(command(ws.root, "dvc", "status", "--json").stdout) == {}
