@@ -113,11 +113,11 @@ def test_a_missing_or_surplus_weight_is_refused(copy_of, name, part, fault):
         ("nova-video", "transformer", {"rotary_pos_embed": True}, "rotary positions"),
         ("nova-video", "transformer", {"arch": ["vit_huge"]}, "architecture vit_huge"),
         ("nova-video", "vae", {"shift_factor": 0.1}, "shifted latents"),
-        ("nova-video", "text_encoder", {"hidden_size": 8}, "text_encoder gives 8 features"),
+        ("nova-video", "text_encoder", {"hidden_size": 8}, "text_encoder gives 8 channels"),
         ("pyramid", "diffusion_transformer_384p", {"num_single_layers": None}, "not a miniFLUX"),
         ("pyramid", "diffusion_transformer_384p", {"use_temporal_causal": False}, "use_temporal_causal"),
-        ("pyramid", "causal_video_vae", {"encoder_out_channels": 8}, "vae gives 8 latent channels"),
-        ("pyramid", "text_encoder_2", {"d_model": 8}, "text_encoder_2 gives 8 features"),
+        ("pyramid", "causal_video_vae", {"encoder_out_channels": 8}, "vae gives 8 channels"),
+        ("pyramid", "text_encoder_2", {"d_model": 8}, "text_encoder_2 gives 8 channels"),
     ],
 )
 def test_a_config_that_would_be_misread_is_refused(copy_of, name, part, changes, message):

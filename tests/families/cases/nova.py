@@ -1,7 +1,5 @@
 from functools import partial
 
-from reeltune.data.balls import FPS
-from reeltune.data.mp4 import write_mp4
 from reeltune.families.nova import NOVAOptions
 from reeltune.families.nova.diffusion import DDPM, Flow
 from reeltune.families.nova.objective import NOVAObjective
@@ -9,17 +7,10 @@ from reeltune.families.nova.transformer import NOVATransformer
 from tests.autoregressive.checkpoints import save_tiny_nova
 from tests.autoregressive.reference import REFERENCE
 from tests.families.cases import Case, Released
-from tests.support.videos import read_mp4
 
 # No stock pipeline runs NOVA: tests/autoregressive has its oracle and reloads its exports.
 SETTINGS = {"model.options": {"rounds": 3}}
-OVERFITTING = {"train.steps": 300, "train.lr": 0.004}
-
-
-def lengthen(clips):
-    """A video of one frame has no duration. Unequal lengths keep equal first frames from being duplicates."""
-    for path in clips.glob("*.mp4"):
-        write_mp4(path, read_mp4(path).repeat(2 + int(path.stem), axis=0), FPS)
+OVERFITTING = {"train.steps": 400, "train.lr": 0.004}
 
 
 def released(preset, listing, diffusion):
@@ -51,7 +42,6 @@ CASES = [
         name="nova-image",
         save=partial(save_tiny_nova, video=False),
         shape=(1, 32, 64),
-        add_conditions=lengthen,
         settings=SETTINGS,
         overfitting=OVERFITTING,
         released=(

@@ -38,7 +38,8 @@ CASES = [
         name="pyramid",
         save=save_tiny_pyramid,
         shape=(9, 64, 64),
-        overfitting={"train.steps": 500, "train.lr": 0.01, "train.noise_shift": 1},
+        settings={"model.options.first_frame_weight": 2},
+        overfitting={"train.steps": 500, "train.lr": 0.008, "train.noise_shift": 2},
         released=(released("pyramid-384p"), released("pyramid-768p")),
     )
 ]

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, Self
 from reeltune.config.model import Task
 from reeltune.config.section import Section, setting
 from reeltune.errors import UserError
-from reeltune.families.spec import FamilySpec, Geometry, Listing, Preset
-from reeltune.families.widths import check_width
+from reeltune.families.spec import FamilySpec, Geometry, Listing, Preset, check_fit
 
 COARSEST_PATCH = 4  # latent pixels, in the temporal encoder
 VIDEO = Geometry(fps=12, frame_step=4, size_multiple=32, time_ratio=4, space_ratio=8, channels=4)
@@ -118,9 +117,11 @@ class NOVASpec(FamilySpec):
 
     def check(self, task: Task, config: Callable[[str], dict[str, Any]]) -> None:
         transformer, vae, text = config("transformer"), config("vae"), config("text_encoder")
-        check_width("vae", "latent channels", vae.get("latent_channels"), transformer.get("image_dim", 4))
-        width = text.get("hidden_size") or text.get("d_model")
-        check_width("text_encoder", "features", width, transformer.get("text_token_dim"))
+        check_fit("vae", vae.get("latent_channels"), transformer.get("image_dim", VIDEO.channels))
+        if transformer:
+            check_fit(
+                "text_encoder", text.get("hidden_size") or text.get("d_model"), transformer["text_token_dim"]
+            )
         for name in transformer.get("arch", ()):
             Size.parse(name)
         unsupported = {

@@ -6,8 +6,7 @@ from typing import Any, Literal, get_args
 from reeltune.config.model import Task
 from reeltune.config.section import Section, setting
 from reeltune.errors import UserError
-from reeltune.families.spec import FamilySpec, Geometry, Listing, Preset
-from reeltune.families.widths import check_width
+from reeltune.families.spec import FamilySpec, Geometry, Listing, Preset, check_fit
 
 Variant = Literal["384p", "768p", "image"]
 
@@ -117,10 +116,10 @@ class PyramidSpec(FamilySpec):
             if not transformer.get(key, True):
                 raise UserError(f"model.name: reeltune cannot run a transformer without {key}. Use {HUB_ID}.")
         channels = vae.get("encoder_out_channels") or vae.get("latent_channels")
-        check_width("vae", "latent channels", channels, transformer["in_channels"] // 4)
-        check_width("text_encoder", "features", clip.get("hidden_size"), transformer["pooled_projection_dim"])
+        check_fit("vae", channels, transformer["in_channels"] // 4)
+        check_fit("text_encoder", clip.get("hidden_size"), transformer["pooled_projection_dim"])
         width = config("text_encoder_2").get("d_model")
-        check_width("text_encoder_2", "features", width, transformer["joint_attention_dim"])
+        check_fit("text_encoder_2", width, transformer["joint_attention_dim"])
 
     def _variants(self, listing: Listing) -> list[str]:
         return [v for v in get_args(Variant) if f"diffusion_transformer_{v}/config.json" in listing.files]
