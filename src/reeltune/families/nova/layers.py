@@ -91,8 +91,12 @@ class Block(Recomputing):
         self.norm2 = nn.LayerNorm(width)
 
     def forward(self, x: Tensor, mask: Tensor | None = None, cache: KeyValues | None = None) -> Tensor:
-        x = x + self.norm1(self.attn(x, mask, cache))
-        return x + self.branch(lambda tokens: self.norm2(self.mlp(tokens)), x)
+        attended: Tensor = x + self.norm1(self.attn(x, mask, cache))
+        return attended + self.branch(self._update, attended)
+
+    def _update(self, x: Tensor) -> Tensor:
+        update: Tensor = self.norm2(self.mlp(x))
+        return update
 
 
 class Modulation(nn.Module):

@@ -15,7 +15,7 @@ def make_transformer(channels: int, text_width: int) -> NOVATransformer:
     """The same weights every time: this is the base that runs are compared with."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        transformer = NOVATransformer(
+        transformer: NOVATransformer = NOVATransformer(
             image_dim=channels,
             image_size=(64, 64),
             text_token_dim=text_width,

@@ -43,7 +43,7 @@ STAGES = _stages(3)  # at a quarter, half and the whole of the latent's size
 
 def halve(latents: Tensor) -> Tensor:
     """Bilinear halving, which is the mean of each 2×2 block."""
-    return latents.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).mean((4, 6))
+    return latents.reshape(*latents.shape[:3], -1, 2, latents.shape[4] // 2, 2).mean((4, 6))
 
 
 def double(latents: Tensor) -> Tensor:
@@ -98,5 +98,6 @@ class Normalisation:
         mean, std = self._by_frame(latents)
         return latents * std + mean
 
-    def _by_frame(self, latents: Tensor) -> Tensor:
-        return latents.new_tensor([self.first] + [self.later] * (latents.shape[2] - 1)).T[..., None, None]
+    def _by_frame(self, latents: Tensor) -> tuple[Tensor, ...]:
+        pairs = latents.new_tensor([self.first] + [self.later] * (latents.shape[2] - 1))
+        return pairs[:, None, None].unbind(-1)

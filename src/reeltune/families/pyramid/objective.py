@@ -37,7 +37,8 @@ class PyramidObjective(Objective):
     def _score_all(
         self, clean: list[Tensor], text: Tensors, ratios: Tensor, generators: Generators
     ) -> Losses:
-        parts, total = {}, clean[0].new_zeros(len(ratios))
+        parts: Tensors = {}
+        total = clean[0].new_zeros(len(ratios))
         for stage, share in enumerate(STAGE_SHARES):
             by_position = {}
             for position in range(clean[0].shape[2]):

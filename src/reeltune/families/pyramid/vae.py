@@ -58,7 +58,7 @@ class ChannelsToTime(Streaming):
     """Makes two frames of each, but one of the video's first."""
 
     def forward(self, x: Tensor) -> Tensor:
-        frames = x.unflatten(1, (-1, 2)).transpose(2, 3).flatten(2, 3)
+        frames = torch.unflatten(x, 1, (-1, 2)).transpose(2, 3).flatten(2, 3)
         is_start, self.carried = self.carried is None, x.new_empty(0)
         return frames[:, :, 1:] if is_start else frames
 
