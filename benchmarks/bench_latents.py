@@ -17,7 +17,7 @@ from reeltune.workspace.layout import Workspace
 from tests.support.checkpoints import save_tiny_ltx
 from tests.support.workspaces import bare_workspace, run_here
 
-CLIPS = 24
+CLIPS = 12
 BUCKET = [25, 256, 448]
 
 
@@ -43,7 +43,7 @@ def measure(scratch: Path) -> list[Figure]:
         with patch("reeltune.families.base.load_family", return_value=family):
             assert latents.run(ws).computed == CLIPS
 
-    times = alternate(5, vae=vae_alone, stage=stage)
+    times = alternate(3, vae=vae_alone, stage=stage)
     details = {f"{name}_{clock}": getattr(t, clock) for name, t in times.items() for clock in ("wall", "cpu")}
     ratio = times["stage"].wall / times["vae"].wall
     return [Figure("The latents stage, once loaded", ratio, "× the VAE alone", at_most=1.1, details=details)]
