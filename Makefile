@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo lint test test-slow test-servers bench
+.PHONY: install demo lint test test-slow test-servers bench generated
 
 install: .venv/installed
 
@@ -34,3 +34,6 @@ test-servers: install
 
 bench: install
 	@$(BIN)/python -m benchmarks $(ONLY)
+
+generated: install
+	$(BIN)/python -m scripts.write_generated
