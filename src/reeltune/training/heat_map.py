@@ -25,9 +25,10 @@ def draw_heat_map(rows: Sequence[Row], path: Path) -> None:
     axes.set(title="Validation loss", xlabel="position (latent frame)", ylabel="stage", yticks=stages)
     axes.xaxis.set_major_locator(MaxNLocator(MOST_LABELLED_POSITIONS, integer=True, min_n_ticks=1))
     figure.colorbar(image)
+    lowest, highest = image.get_clim()
     if len(positions) <= MOST_LABELLED_POSITIONS:
         for stage, position in itertools.product(stages, positions):
             loss = grid[stage][position]
-            colour = "black" if image.norm(loss) > 0.6 else "white"
+            colour = "black" if loss > lowest + 0.6 * (highest - lowest) else "white"
             axes.text(position, stage, f"{loss:.3f}", color=colour, ha="center", va="center", fontsize=8)
     figure.savefig(path, dpi=120, metadata={"Software": None})
