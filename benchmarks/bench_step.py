@@ -23,7 +23,7 @@ from tests.support.workspaces import bare_workspace, run_here
 
 BUCKET, LATENT = (25, 256, 256), (4, 8, 8)
 SIZE = {"num_attention_heads": 8, "attention_head_dim": 64, "cross_attention_dim": 512, "num_layers": 4}
-STEPS, RANK, REPEATS = 50, 16, 5
+STEPS, RANK, REPEATS = 30, 16, 5
 SETTINGS = {
     "data.buckets": [list(BUCKET)],
     "data.val_fraction": 0,
@@ -53,7 +53,8 @@ def ours(ws: Workspace, seed: int) -> Timing:
     record = ModelRecord.of(ws)
     with LiveRun(ws, record) as tracked:
         session = Session(ws, record, Parallel(ws.settings.train), tracked)
-        time.sleep(3)  # a real model takes longer to load than MLflow takes to open a run
+        while not tracked.id or timed(lambda: time.sleep(1)).cpu > 0.01:
+            time.sleep(0.1)  # MLflow opens a run once, while a real model is still loading
         return timed(lambda: (take_steps(session), tracked.close()))
 
 
