@@ -6,6 +6,7 @@ from reeltune.config.resolve import resolve
 from reeltune.config.settings import FIELDS, parse
 from reeltune.environment import TELEMETRY_OFF, switch_telemetry_off
 from reeltune.families import presets
+from reeltune.models.catalog import describe
 
 
 def read(tmp_path, text):
@@ -85,3 +86,11 @@ def test_one_option_is_added_to_the_presets_own(tmp_path, monkeypatch):
     for start in ({}, stored):
         settings = resolve(start, {"model.name": "ltx-2b", "model.options.other": 1}, tmp_path)
         assert settings.model.options == {"variant": "large", "other": 1}
+
+
+def test_a_preset_is_its_own_checkpoint_whatever_the_file_held_before(tmp_path):
+    stored = resolve({}, {"model.name": "pyramid-384p"}, tmp_path).flat()
+    edited = resolve(stored | {"model.name": "pyramid-768p"}, {}, tmp_path).model
+    assert describe(edited, tmp_path).options == {"variant": "768p"}
+    with pytest.raises(UserError, match="pyramid-768p stands for 768p"):
+        describe(edited.model_copy(update={"options": {"variant": "384p"}}), tmp_path)

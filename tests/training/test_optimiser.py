@@ -57,7 +57,7 @@ def test_fp16_lowers_its_loss_scale_without_blaming_a_clip(fresh, said, monkeypa
 
 def test_the_missing_extra_is_named(fresh, monkeypatch):
     monkeypatch.setitem(sys.modules, "torchao", None)
-    with pytest.raises(UserError, match=r"reeltune\[8bit\]"):
+    with pytest.raises(UserError, match="needs the 8bit extra"):
         make_trainer(fresh(), optimiser="adamw_8bit")
 
 

@@ -32,7 +32,7 @@ def resolve(
 
 
 def _over_defaults(defaults: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """A preset's options may say which checkpoint it is, so the user's options add to them."""
+    """The user's options add to the model's default ones."""
     options = {**defaults.get("model.options", {}), **values.get("model.options", {})}
     return {**defaults, **values, "model.options": options}
 

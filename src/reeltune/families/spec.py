@@ -56,6 +56,7 @@ class Preset:
     geometry: Geometry
     defaults: Mapping[str, Any] = field(default_factory=dict)  # settings by dotted key
     components: Mapping[str, str] = field(default_factory=dict)  # parts from other repositories
+    options: Mapping[str, Any] = field(default_factory=dict)  # those that say which checkpoint it is
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def _assemble(settings: ModelSettings, root: Path, memo: Memo, previous: PinnedM
     described = describe(at_pin, root)
     _check_settings(settings, described)
     spec, location = described.spec, described.location
-    options = spec.parse_options(settings.options)
+    options = spec.parse_options(described.options)
     base = open_source(location, root, revisions.get(location) or settings.revision) if location else None
 
     found: dict[str, Component | None] = {}

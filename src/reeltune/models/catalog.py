@@ -19,6 +19,7 @@ class Description:
     defaults: dict[str, Any]  # settings by dotted key
     location: str | None  # of the whole model; None when it is put together from components
     components: dict[str, str]
+    options: dict[str, Any]
 
 
 def describe(model: ModelSettings, root: Path) -> Description:
@@ -27,7 +28,11 @@ def describe(model: ModelSettings, root: Path) -> Description:
         spec, preset = presets()[model.name]
         defaults = {"data.fps": preset.geometry.fps, **spec.defaults, **preset.defaults}
         components = {**preset.components, **model.components}
-        return Description(spec, preset.geometry, defaults, preset.hub_id, components)
+        for key, value in preset.options.items():
+            if model.options.get(key, value) != value:
+                raise UserError(f"model.options.{key}: {model.name} stands for {value}. Remove the option.")
+        options = {**model.options, **preset.options}
+        return Description(spec, preset.geometry, defaults, preset.hub_id, components, options)
     if model.name.endswith(".safetensors"):
         raise UserError(
             f"model.name: {model.name} is one file, not a whole model. Name the model that it is a version "
@@ -38,7 +43,7 @@ def describe(model: ModelSettings, root: Path) -> Description:
         if spec.recognises(listing):
             geometry = spec.geometry(listing)
             defaults = {"data.fps": geometry.fps, **spec.defaults, **spec.defaults_for(listing)}
-            return Description(spec, geometry, defaults, model.name, model.components)
+            return Description(spec, geometry, defaults, model.name, model.components, model.options)
     found = f"holds a {listing.pipeline}" if listing.pipeline else "has no model_index.json"
     raise UserError(
         f"model.name: {model.name} {found}, so it is not a model that reeltune trains. "

@@ -93,5 +93,5 @@ def _torchao() -> Any:
     try:
         from torchao import optim
     except ImportError:
-        raise UserError("train.optimiser: adamw_8bit needs `pip install 'reeltune[8bit]'`.") from None
+        raise UserError("train.optimiser: adamw_8bit needs the 8bit extra: pip install '.[8bit]'") from None
     return optim

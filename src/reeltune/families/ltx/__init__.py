@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from reeltune.config.model import Task
 from reeltune.errors import UserError
+from reeltune.families import starters
 from reeltune.families.spec import FamilySpec, Geometry, Listing, Preset, Usage, check_fit
 
 if TYPE_CHECKING:
@@ -17,23 +18,13 @@ RELEASED = Geometry(fps=25, frame_step=8, size_multiple=32, time_ratio=8, space_
 STARTER = Preset(
     hub_id=None,
     geometry=Geometry(fps=8, frame_step=1, size_multiple=16, time_ratio=1, space_ratio=16, channels=16),
-    components={
-        "vae": "stabilityai/sd-vae-ft-mse",
-        "text_encoder": "google-t5/t5-small",
-        "tokenizer": "google-t5/t5-small",
-    },
+    components=starters.ENCODERS,
     defaults={
-        "data.buckets": [[9, 64, 64]],
-        "train.mode": "full",
-        "train.steps": 1000,
+        **starters.FROM_SCRATCH,
         "train.noise_shift": 3,  # the direction of motion is decided at high noise
-        "train.batch_size": 8,
-        "train.lr": 3e-3,
-        "train.schedule": "cosine",
         "train.warmup_steps": 100,
         "train.caption_dropout": 0.1,
         "train.validate_every": 200,
-        "validate.batch_size": 8,
         "decode.guidance": 2,
         "decode.steps": 20,
     },

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from reeltune.config.model import Task
 from reeltune.config.section import Section, setting
 from reeltune.errors import UserError
+from reeltune.families import starters
 from reeltune.families.spec import FamilySpec, Geometry, Listing, Preset, check_fit
 
 COARSEST_PATCH = 4  # latent pixels, in the temporal encoder
@@ -55,22 +56,10 @@ def time_halvings(vae_config: Mapping[str, Any]) -> int:
 STARTER = Preset(
     hub_id=None,
     geometry=Geometry(fps=8, frame_step=1, size_multiple=32, time_ratio=1, space_ratio=8, channels=4),
-    components={
-        "vae": "stabilityai/sd-vae-ft-mse",
-        "text_encoder": "google-t5/t5-small",
-        "tokenizer": "google-t5/t5-small",
-    },
+    components=starters.ENCODERS,
     defaults={
+        **starters.FROM_SCRATCH,
         "model.options": {"loss_repeat": 1, "rounds": 4},
-        "data.buckets": [[9, 64, 64]],
-        "train.mode": "full",
-        "train.steps": 1000,
-        "train.batch_size": 8,
-        "train.lr": 3e-3,
-        "train.schedule": "cosine",
-        "train.warmup_steps": 50,
-        "train.validate_every": 250,
-        "validate.batch_size": 8,
         "decode.guidance": 1.5,
         "decode.steps": 10,
     },

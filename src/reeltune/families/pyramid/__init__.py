@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 from reeltune.config.model import Task
 from reeltune.config.section import Section, setting
 from reeltune.errors import UserError
+from reeltune.families import starters
 from reeltune.families.spec import FamilySpec, Geometry, Listing, Preset, check_fit
 
 Variant = Literal["384p", "768p", "image"]
@@ -25,29 +26,24 @@ class PyramidOptions(Section):
 BUCKETS = {"384p": [49, 384, 640], "768p": [49, 768, 1280], "image": [1, 1024, 1024]}
 
 
-def _defaults_of(variant: str) -> dict[str, Any]:
-    return {"model.options": {"variant": variant}, "data.buckets": [BUCKETS[variant]]}
+def _released(variant: str) -> Preset:
+    return Preset(HUB_ID, RELEASED, {"data.buckets": [BUCKETS[variant]]}, options={"variant": variant})
 
 
 STARTER = Preset(
     hub_id=None,
     geometry=Geometry(fps=8, frame_step=1, size_multiple=64, time_ratio=1, space_ratio=8, channels=4),
     components={
-        "vae": "stabilityai/sd-vae-ft-mse",
-        "text_encoder_2": "google-t5/t5-small",
-        "tokenizer_2": "google-t5/t5-small",
+        "vae": starters.IMAGE_VAE,
+        "text_encoder_2": starters.TEXT_ENCODER,
+        "tokenizer_2": starters.TEXT_ENCODER,
     },
     defaults={
+        **starters.FROM_SCRATCH,
         "model.options": {"max_history": 1, "first_frame_weight": 2},
-        "data.buckets": [[9, 64, 64]],
-        "train.mode": "full",
         "train.steps": 1500,
         "train.batch_size": 32,
         "train.lr": 4e-3,
-        "train.schedule": "cosine",
-        "train.warmup_steps": 50,
-        "train.validate_every": 250,
-        "validate.batch_size": 8,
         "decode.guidance": 1.5,
         "decode.steps": 5,
     },
@@ -72,8 +68,8 @@ class PyramidSpec(FamilySpec):
     }
     presets = {
         "starter-pyramid": STARTER,
-        "pyramid-384p": Preset(HUB_ID, RELEASED, _defaults_of("384p")),
-        "pyramid-768p": Preset(HUB_ID, RELEASED, _defaults_of("768p")),
+        "pyramid-384p": _released("384p"),
+        "pyramid-768p": _released("768p"),
     }
 
     def recognises(self, listing: Listing) -> bool:
@@ -94,7 +90,8 @@ class PyramidSpec(FamilySpec):
         )
 
     def defaults_for(self, listing: Listing) -> Mapping[str, Any]:
-        return _defaults_of(self._variants(listing)[0])
+        variant = self._variants(listing)[0]
+        return {"model.options": {"variant": variant}, "data.buckets": [BUCKETS[variant]]}
 
     def subfolder(self, component: str, options: Any) -> str:
         if component == "transformer" and options.variant:
