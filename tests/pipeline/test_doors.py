@@ -142,6 +142,7 @@ def test_an_experiment_and_the_way_back(finished):
     assert len(runs(finished)) == 2
 
     (finished / "mlflow.db").unlink()  # so that the whole record has to come from restored outputs
+    finished = finished.rename(finished.with_name("moved"))  # this process still has the old database open
     outcome = run(finished, "-S", "train.lr=0.01")
     assert ran(outcome) == {"publish"}
     assert (finished / WEIGHTS).read_bytes() == weights
