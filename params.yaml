@@ -20,7 +20,7 @@ data:
   reader: auto                # auto uses decord where it is exact; pyav never does.
   val_fraction: 0.15          # Share of the clips kept for validation.
   val_folder: null            # The dataset's folder of validation clips. null: val or validation, if there is one.
-  split_seed: 0               # Decides which clips are kept for validation.
+  split_seed: 7               # Decides which clips are kept for validation.
   max_set_aside: 0.5          # A run stops if a larger share of the clips is set aside.
   layout: auto                # auto, sidecars, or the one table or caption list to read.
   columns: {}                 # A table's own column names, such as {path: Clip, caption: Notes}.
@@ -93,7 +93,7 @@ decode:
     - a blue ball moves down
   clips: []                   # Clips that lend each prompt its image and control. Empty: chosen for you.
   negative_prompt: ''         # What guidance steers away from.
-  guidance: 2                 # Classifier-free guidance; 1 switches it off.
+  guidance: 1.5               # Classifier-free guidance; 1 switches it off.
   steps: 20                   # Sampling steps.
   seed: 0                     # Seeds the sampling noise.
   size: null                  # [frames, height, width]. null: the most used bucket.

@@ -25,7 +25,8 @@ QUIET_PREFECT = {
 def demo_settings() -> dict[str, Any]:
     from reeltune.data.balls import PROMPTS
 
-    return {"decode.prompts": PROMPTS, "data.val_fraction": 0.15}
+    # This seed holds out six clips, no two with the same caption.
+    return {"decode.prompts": PROMPTS, "data.val_fraction": 0.15, "data.split_seed": 7}
 
 
 @click.command()

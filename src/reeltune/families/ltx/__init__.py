@@ -25,7 +25,7 @@ STARTER = Preset(
         "train.warmup_steps": 100,
         "train.caption_dropout": 0.1,
         "train.validate_every": 200,
-        "decode.guidance": 2,
+        "decode.guidance": 1.5,
         "decode.steps": 20,
     },
 )
