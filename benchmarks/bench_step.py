@@ -23,7 +23,7 @@ from tests.support.workspaces import bare_workspace, run_here
 
 BUCKET, LATENT = (25, 256, 256), (4, 8, 8)
 SIZE = {"num_attention_heads": 8, "attention_head_dim": 64, "cross_attention_dim": 512, "num_layers": 4}
-STEPS, RANK, REPEATS = 30, 16, 5
+STEPS, RANK, REPEATS = 30, 16, 3
 SETTINGS = {
     "data.buckets": [list(BUCKET)],
     "data.val_fraction": 0,

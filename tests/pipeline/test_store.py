@@ -6,6 +6,7 @@ import torch
 from reeltune import UserError
 from reeltune.digests import Memo, file_sha256
 from reeltune.files import replacing
+from reeltune.side_thread import side_thread
 from reeltune.store.entries import is_intact, read_entry, write_entry
 from reeltune.training.heat_map import draw_heat_map
 from reeltune.training.scores import by_position
@@ -82,3 +83,13 @@ def test_stage_losses_become_rows_and_a_reproducible_heat_map(tmp_path):
     for name in ("first.png", "second.png"):
         draw_heat_map(rows, tmp_path / name)
     assert file_sha256(tmp_path / "first.png") == file_sha256(tmp_path / "second.png")
+
+
+def test_a_side_thread_computes_alone_and_leaves_the_others_their_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with side_thread("test") as thread:
+            assert (thread.submit(torch.get_num_threads).result(), torch.get_num_threads()) == (1, 2)
+    finally:
+        torch.set_num_threads(before)

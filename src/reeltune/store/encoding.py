@@ -15,6 +15,7 @@ from reeltune.data.ready import load_tensor
 from reeltune.data.records import Ready, Sample
 from reeltune.data.workers import isolated
 from reeltune.errors import UserError
+from reeltune.side_thread import side_thread
 from reeltune.store.shelf import Shelf
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def encode_clips(
     decoded = closing(_ahead(isolated(partial(_decode, root), clips, workers)))
     with (
         decoded as results,
-        ThreadPoolExecutor(1) as writer,
+        side_thread("writer") as writer,
         progress("Encoding clips", sum(map(len, clips))) as advance,
     ):
         written: Future[None] | None = None

@@ -5,7 +5,6 @@ import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Generator, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,6 +14,7 @@ from reeltune.config.train import TrainSettings
 from reeltune.data.batches import batch_stream
 from reeltune.data.records import Example
 from reeltune.families.base import Batch, Objective
+from reeltune.side_thread import side_thread
 from reeltune.training.draws import Draw, draw, noise_levels
 from reeltune.training.loader import CPU, Loader, mapped
 from reeltune.training.shares import Place
@@ -54,7 +54,7 @@ class Feed:
         """The steps after the first `done`. Each follows from its number, so there is no position to save."""
         batches = batch_stream(self.examples, self.recipe.batch_size, self.seed, done)
         numbered = zip(range(done + 1, self.recipe.steps + 1), batches, strict=False)
-        with ThreadPoolExecutor(1, "feed") as reader:
+        with side_thread("feed") as reader:
             reads = (reader.submit(self._read, number, rows) for number, rows in numbered)
             ahead = deque(itertools.islice(reads, STEPS_AHEAD))
             while ahead:
