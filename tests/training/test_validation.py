@@ -13,8 +13,9 @@ from reeltune.data.records import Sample
 from reeltune.errors import UserError
 from reeltune.tables import read_table
 from reeltune.training.loader import CPU, Loader
+from reeltune.training.scores import in_order
 from reeltune.training.shares import Place
-from reeltune.training.validation import in_order, score
+from reeltune.training.validation import score
 from tests.training.support import gradients, make_trainer, poison, train, weights_in
 
 

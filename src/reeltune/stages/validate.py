@@ -8,7 +8,15 @@ from reeltune.files import write_json
 from reeltune.tables import write_table
 from reeltune.training.model_record import ModelRecord
 from reeltune.training.ranks import spread
-from reeltune.training.scores import Score, by_level, by_position, curve, summarise, validation_examples
+from reeltune.training.scores import (
+    Score,
+    by_level,
+    by_position,
+    curve,
+    in_order,
+    summarise,
+    validation_examples,
+)
 from reeltune.workspace.layout import Workspace
 from reeltune.workspace.reports import StageReport
 
@@ -56,8 +64,7 @@ def _score(ws: Workspace, rows: Rows) -> dict[str, Rows]:
 
 
 def _gathered(shares: list[dict[str, Rows]], model: str) -> list[Score]:
-    scores = [Score.model_validate(row) for share in shares for row in share[model]]
-    return sorted(scores, key=lambda result: (result.key, result.by_level))
+    return in_order(Score.model_validate(row) for share in shares for row in share[model])
 
 
 def _write_plots(ws: Workspace, metrics: dict[str, float]) -> None:

@@ -34,6 +34,10 @@ def validation_examples(examples: Iterable[Example], settings: ValidateSettings)
     return sorted(held_out, key=lambda example: (example.key, example.captions))[: settings.max_samples]
 
 
+def in_order(scores: Iterable[Score]) -> list[Score]:
+    return sorted(scores, key=lambda result: (result.key, result.by_level))
+
+
 def summarise(scores: Sequence[Score], settings: ValidateSettings) -> dict[str, float]:
     """Metrics by their MLflow names. A part is averaged over the samples that have it."""
     values: dict[str, list[float]] = defaultdict(list)

@@ -19,9 +19,9 @@ from reeltune.training.loader import Loader
 from reeltune.training.model_record import ModelRecord
 from reeltune.training.parallel import Parallel
 from reeltune.training.runs import RunFolder
-from reeltune.training.scores import summarise, validation_examples
+from reeltune.training.scores import in_order, summarise, validation_examples
 from reeltune.training.set_up import set_up
-from reeltune.training.validation import in_order, score
+from reeltune.training.validation import score
 from reeltune.workspace.layout import Workspace
 
 

@@ -1,7 +1,7 @@
 """Scoring a model at fixed noise, the same way for every family."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -14,7 +14,7 @@ from reeltune.errors import UserError
 from reeltune.families.base import Batch, Objective
 from reeltune.training.loader import Loader
 from reeltune.training.precision import autocast
-from reeltune.training.scores import Score, level_grid
+from reeltune.training.scores import Score, in_order, level_grid
 from reeltune.training.shares import ALONE, Place
 
 
@@ -47,10 +47,6 @@ def score(
     finally:
         objective.train(was_training)
     return in_order(scores)
-
-
-def in_order(scores: Iterable[Score]) -> list[Score]:
-    return sorted(scores, key=lambda result: (result.key, result.by_level))
 
 
 def _score_batch(
