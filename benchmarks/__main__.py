@@ -28,6 +28,7 @@ def measure(name: str) -> list[Figure]:
 def main(names: tuple[str, ...]) -> None:
     """Run benchmarks (all by default): JSON on standard output, a summary on standard error."""
     set_defaults(QUIET_LIBRARIES)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     results = {}
     for name in names or NAMES:
         with ProcessPoolExecutor(1, get_context("spawn")) as process:

@@ -1,11 +1,14 @@
 """What the commands cost when there is little or nothing to do, and how they grow with the dataset."""
 
+import itertools
 import json
 import os
+import statistics
 import struct
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +19,10 @@ from tests.support.checkpoints import save_tiny_ltx
 from tests.support.workspaces import add_clip, command, real_workspace
 
 SETTINGS = {"data.buckets": [[9, 32, 32]], "data.val_fraction": 0.01}
+PADDING = 2_000_000  # bytes a clip
 
 
-def add_clips(folder: Path, numbers: range, padding: int = 0) -> None:
+def add_clips(folder: Path, numbers: Iterable[int], padding: int = 0) -> None:
     """One small video many times over, made distinct and heavier by a box that players skip."""
     video = add_clip(folder.parent, "red", "left").read_bytes()
     folder.mkdir(exist_ok=True)
@@ -44,29 +48,38 @@ def measured(cwd: Path, *arguments: object) -> tuple[float, float]:
 
 
 def reruns(scratch: Path, model: Path) -> list[Figure]:
-    add_clips(clips := scratch / "heavy", range(1000), padding=2_000_000)
+    add_clips(clips := scratch / "heavy", range(1000), padding=PADDING)
     root = real_workspace(scratch / "reruns", clips, model, SETTINGS)
-    first = json.loads(command(root, "reeltune", "run", "--json").stdout)["stages"]
+    command(root, "reeltune", "run")
     timings = alternate(
         dvc=partial(command, root, "dvc", "repro"),
         run=partial(command, root, "reeltune", "run"),
         help=partial(command, root, "reeltune", "--help"),
-        loading=partial(command, root, "benchmarks.load_encoder", PYTHONPATH=_with_checkout()),
     )
-
-    add_clips(clips, range(1000, 1001), padding=2_000_000)
-    started = time.perf_counter()
-    stages = json.loads(command(root, "reeltune", "run", "--json", "--until", "embeddings").stdout)["stages"]
-    total = time.perf_counter() - started
-    in_stages = {name: stage["seconds"] for name, stage in stages.items()}
-    details = {"total": total, "loading": timings["loading"].wall, **in_stages}
-    details["first run's stages"] = sum(first[name]["seconds"] for name in stages)
     return [
         Figure("`dvc repro`, nothing changed, 1,000 clips of 2 GB", timings["dvc"].wall, "s", at_most=2),
         Figure("`reeltune run`, nothing changed", timings["run"].wall, "s", at_most=5),
         Figure("`reeltune --help`", timings["help"].wall, "s", at_most=0.3),
-        Figure("one clip added: encoded", stages["latents"]["computed"], "clips", at_most=1),
-        Figure("one clip added", total - details["loading"], "s beyond loading", at_most=10, details=details),
+        *one_more_clip(root, clips),
+    ]
+
+
+def one_more_clip(root: Path, clips: Path) -> list[Figure]:
+    numbers, runs = itertools.count(1000), []
+
+    def add_and_run() -> None:
+        add_clips(clips, [next(numbers)], padding=PADDING)
+        said = command(root, "reeltune", "run", "--json", "--until", "embeddings").stdout
+        runs.append(json.loads(said)["stages"])
+
+    load = partial(command, root, "benchmarks.load_encoder", PYTHONPATH=_with_checkout())
+    details = {name: timing.wall for name, timing in alternate(total=add_and_run, loading=load).items()}
+    details |= {name: statistics.median(stages[name]["seconds"] for stages in runs[1:]) for name in runs[0]}
+    encoded = max(stages["latents"]["computed"] for stages in runs)
+    beyond = details["total"] - details["loading"]
+    return [
+        Figure("one clip added: encoded", encoded, "clips", at_most=1),
+        Figure("one clip added", beyond, "s beyond loading", at_most=10, details=details),
     ]
 
 

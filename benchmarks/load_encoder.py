@@ -1,10 +1,11 @@
 """Start as a stage does and load the video encoder of the workspace here: the cost of any cache miss."""
 
-import gc
 import os
 
+from reeltune.launch import relax_collector
+
 if __name__ == "__main__":
-    gc.set_threshold(200_000)
+    relax_collector()
     from reeltune.families.base import load_family
     from reeltune.workspace.layout import Workspace
 

@@ -14,6 +14,7 @@ from reeltune.workspace.layout import Workspace
 from reeltune.workspace.lock import hold
 from reeltune.workspace.outcome import StageOutcome, run_outcome, stages_until
 from reeltune.workspace.remote import push_is_due
+from reeltune.workspace.stage_starter import StageStarter
 
 
 @flow(name="reeltune")
@@ -28,19 +29,30 @@ def pipeline(
         settings: Values to write to params.yaml first, such as {"train.lr": 0.0001}.
     """
     ws, stages = Workspace.find(Path(workspace)), stages_until(until)
+    with hold(ws), StageStarter(ws.root) as starter:
+        return _run_stages(ws, stages, patient(sync)(ws.root, settings or {}), starter)
+
+
+def run_synced(root: Path, until: str | None, stale: set[str]) -> dict[str, Any]:
+    """The same flow for `reeltune run`, which has synced already to learn whether there is work."""
+
+    @flow(name=pipeline.name, description=pipeline.description)
+    def after_sync(workspace: str, until: str | None) -> dict[str, Any]:
+        return _run_stages(Workspace(Path(workspace)), stages_until(until), stale, starter)
+
+    with StageStarter(root) as starter, connected():
+        return after_sync(str(root), until)
+
+
+def _run_stages(
+    ws: Workspace, stages: tuple[str, ...], stale: set[str], starter: StageStarter
+) -> dict[str, Any]:
     outcomes: dict[str, StageOutcome] = {}
-    with hold(ws):
-        stale = patient(sync)(ws.root, settings or {})
-        for place, stage in enumerate(stages):
-            may_be_stale = not stale.isdisjoint(stages[: place + 1])
-            outcomes[stage] = patient(reproduce).with_options(name=stage)(ws.root, stage, may_be_stale)
-        outcome = run_outcome(ws, outcomes)
-        publish_summary(outcome)
-        if push_is_due(ws):
-            patient(push)(ws.root)
+    for place, stage in enumerate(stages):
+        may_be_stale = not stale.isdisjoint(stages[: place + 1])
+        outcomes[stage] = patient(reproduce).with_options(name=stage)(ws.root, stage, may_be_stale, starter)
+    outcome = run_outcome(ws, outcomes)
+    publish_summary(outcome)
+    if push_is_due(ws):
+        patient(push)(ws.root)
     return outcome
-
-
-def run_pipeline(root: Path, until: str | None) -> dict[str, Any]:
-    with connected():
-        return pipeline(str(root), until)

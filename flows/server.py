@@ -65,6 +65,12 @@ def connected() -> Iterator[None]:
             yield
 
 
+def start_if_needed() -> None:
+    """Have the server that `connected` will use ready."""
+    if not configured_url():
+        _private_port()
+
+
 @cache
 def _private_port() -> int:
     port, stack = free_port(), ExitStack()

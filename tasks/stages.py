@@ -14,32 +14,32 @@ from reeltune import console
 from reeltune.errors import StageFailed, Unreachable, UserError
 from reeltune.processes import tethered
 from reeltune.tracking import FLOW_RUN_ID, FLOW_RUN_URL
-from reeltune.workspace import dvc
 from reeltune.workspace.layout import Workspace
 from reeltune.workspace.outcome import StageOutcome, is_due, stage_outcome
 from reeltune.workspace.remote import without_logins
 from reeltune.workspace.reports import UNDER_FLOW, StageReport, log_path, read_report, report_path
+from reeltune.workspace.stage_starter import StageStarter
 
 
 @task(cache_policy=NO_CACHE)
-def reproduce(root: Path, stage: str, may_be_stale: bool) -> StageOutcome:
+def reproduce(root: Path, stage: str, may_be_stale: bool, starter: StageStarter) -> StageOutcome:
     ws, started = Workspace(root), time.monotonic()
     force = is_due(ws, stage)
     if stage != "publish":  # its report is also the note of which run is current
         report_path(ws, stage).unlink(missing_ok=True)
-    report = _run(ws, stage, force) if may_be_stale or force else None
+    report = _run(ws, stage, force, starter) if may_be_stale or force else None
     if not report:
         get_run_logger().info("%s is up to date.", stage)
     return stage_outcome(ws, stage, report, time.monotonic() - started)
 
 
-def _run(ws: Workspace, stage: str, force: bool) -> StageReport | None:
+def _run(ws: Workspace, stage: str, force: bool, starter: StageStarter) -> StageReport | None:
     """The stage's report; None if DVC had no need to run it."""
     log = log_path(ws, stage)
     log.parent.mkdir(parents=True, exist_ok=True)
     log.write_bytes(b"")
     link = {FLOW_RUN_ID: flow_run.id, FLOW_RUN_URL: without_logins(flow_run.ui_url or "")}
-    process = dvc.start_stage(ws.root, stage, force=force, **link, **{UNDER_FLOW: "1"})
+    process = starter.start(stage, force=force, **link, **{UNDER_FLOW: "1"})
     with tethered(process.pid):
         try:
             _relay(process, log)
@@ -66,7 +66,7 @@ def _relay(process: subprocess.Popen[bytes], log: Path) -> None:
                 get_run_logger().info("%s", line.rstrip())
             if has_ended:
                 return
-            time.sleep(0.05)
+            time.sleep(0.02)
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

@@ -44,22 +44,31 @@ def run(
 
     Returns what `reeltune run --json` prints.
     """
+    from concurrent.futures import ThreadPoolExecutor
+
     from reeltune.workspace import outcome
     from reeltune.workspace.create import anchored
     from reeltune.workspace.layout import Workspace
     from reeltune.workspace.lock import hold
-    from reeltune.workspace.prepare import prepare
+    from reeltune.workspace.prepare import take_in, tell_dvc
 
     ws, stages = Workspace.find(workspace), outcome.stages_until(until)
+    overrides = {key: anchored(key, value, ws.root) for key, value in (settings or {}).items()}
     with hold(ws):
-        stale = prepare(ws, {key: anchored(key, value, ws.root) for key, value in (settings or {}).items()})
-        if not outcome.has_work(ws, stale, stages):
+        has_new_data = take_in(ws, overrides)
+        with ThreadPoolExecutor(1) as beside:
+            asked = beside.submit(tell_dvc, ws)
+            if has_new_data:  # there is work, so Prefect's server may start while DVC hashes
+                from reeltune.flows.server import start_if_needed
+
+                start_if_needed()
+        if not outcome.has_work(ws, stale := asked.result(), stages):
             unchanged = {stage: outcome.stage_outcome(ws, stage, None, 0) for stage in stages}
             return outcome.run_outcome(ws, unchanged)
 
-        from reeltune.flows.pipeline import run_pipeline
+        from reeltune.flows.pipeline import run_synced
 
-        return run_pipeline(ws.root, until)
+        return run_synced(ws.root, until, stale)
 
 
 def generate(

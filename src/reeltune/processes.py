@@ -4,7 +4,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from reeltune.environment import child_environment
 from reeltune.errors import UserError
+from reeltune.launch import module_command
 
 LOOPBACK = "127.0.0.1"
 SECONDS_TO_START, SECONDS_TO_STOP = 300, 20
@@ -96,7 +96,7 @@ def serving(
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [sys.executable, "-m", *arguments],
+            module_command(*arguments),
             cwd=log.parent,
             env=child_environment(**variables),
             stdin=subprocess.DEVNULL,

@@ -16,6 +16,7 @@ from reeltune.processes import free_port
 from reeltune.tasks import retries
 from reeltune.workspace import dvc
 from reeltune.workspace.layout import Workspace
+from reeltune.workspace.stage_starter import StageStarter
 from tests.operations.helpers import Background, invoke, is_alive, run_versioned, start, wait_for
 from tests.support.workspaces import command
 
@@ -130,3 +131,17 @@ def test_a_sweep_trains_children_over_one_cache_and_outlasts_a_failure(versioned
     assert mlflow.get_run(parent).info.status == "FINISHED"
     assert ws.params.read_bytes() == params
     assert {p: p.stat().st_mtime_ns for p in ws.latent_shelf.folder.glob("*/*")} == latents
+
+
+def test_a_waiting_dvc_process_is_replaced_if_it_dies_and_ends_with_the_flow(versioned):
+    def waiting():
+        return [child for child in psutil.Process().children() if "dvc_repro" in " ".join(child.cmdline())]
+
+    with StageStarter(versioned) as starter:
+        (first,) = wait_for(waiting)
+        first.kill()
+        wait_for(lambda: not is_alive(first))
+        assert starter.start("ingest", force=False).wait() == 0
+        (second,) = wait_for(waiting)
+    assert not second.is_running()
+    assert "ingest" not in dvc.status(versioned)

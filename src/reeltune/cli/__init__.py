@@ -1,7 +1,5 @@
 """The `reeltune` command. Commands import what they need when they run, so that `--help` is instant."""
 
-import atexit
-import gc
 import importlib
 import pkgutil
 import sys
@@ -11,6 +9,7 @@ import click
 
 from reeltune.environment import QUIET_LIBRARIES, set_defaults
 from reeltune.errors import StageFailed, UserError, explained_storage_errors
+from reeltune.launch import relax_collector
 
 
 def _commands() -> list[click.Command]:
@@ -33,9 +32,7 @@ def cli() -> None:
 
 
 def main() -> None:
-    # Importing torch and diffusers makes millions of lasting objects; scanning them costs seconds.
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    relax_collector()
     try:
         with explained_storage_errors(Path.cwd()):
             cli()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -30,9 +30,8 @@ def encode_clips(
 ) -> dict[str, str]:
     """Returns the reason for each key that failed. The family is loaded only once there is work for it."""
     family, failures = cache(load), dict[str, str]()
-    decoded = closing(_ahead(isolated(partial(_decode, root), clips, workers)))
     with (
-        decoded as results,
+        _ahead(isolated(partial(_decode, root), clips, workers)) as results,
         side_thread("writer") as writer,
         progress("Encoding clips", sum(map(len, clips))) as advance,
     ):
@@ -83,10 +82,14 @@ def _store(shelf: Shelf, key: str, sample: Sample, tensors: "Tensors") -> None:
     shelf.put(key, tensors)
 
 
-def _ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
-    """`items`, with the next one fetched in a thread while this one is in use."""
-    with closing(items), ThreadPoolExecutor(1) as fetcher:
-        upcoming = fetcher.submit(next, items, None)
+@contextmanager
+def _ahead(items: Generator[T, None, None]) -> Iterator[Iterator[T]]:
+    """`items`, with a thread always fetching the next: the first at once, while torch is imported."""
+
+    def in_turn(upcoming: Future[T | None]) -> Iterator[T]:
         while (item := upcoming.result()) is not None:
             upcoming = fetcher.submit(next, items, None)
             yield item
+
+    with closing(items), ThreadPoolExecutor(1) as fetcher:
+        yield in_turn(fetcher.submit(next, items, None))

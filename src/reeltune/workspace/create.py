@@ -14,9 +14,9 @@ from reeltune.files import write_text
 from reeltune.tables import write_record
 from reeltune.workspace import code_stamps, dvc
 from reeltune.workspace.git import ensure_identity, git
-from reeltune.workspace.layout import Workspace
+from reeltune.workspace.layout import Workspace, is_url
 from reeltune.workspace.prepare import checked_model, prepare
-from reeltune.workspace.snapshot import has_clips, is_url
+from reeltune.workspace.snapshot import has_clips
 
 IGNORED = ["/.reeltune/*", "!/.reeltune/stamps/", "/mlflow.db*", "/mlartifacts/", "/dvc_plots/", ".partial-*"]
 

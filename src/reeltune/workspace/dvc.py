@@ -4,9 +4,7 @@ import json
 import logging
 import os
 import re
-import shutil
 import subprocess
-import sys
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -17,32 +15,20 @@ from reeltune.config.params import load_yaml
 from reeltune.console import log
 from reeltune.environment import child_environment
 from reeltune.errors import UserError
+from reeltune.launch import module_command
 
-COMMAND = [sys.executable, "-m", "dvc"]
 STAGE_LOCK = ".reeltune/stage.lock"  # held for as long as a flow's stage runs
 
 
 def call(root: Path, *arguments: str) -> str:
     _recover(root)
+    command = module_command("dvc", *arguments)
     result = subprocess.run(
-        [*COMMAND, *arguments], cwd=root, env=child_environment(), capture_output=True, text=True, check=False
+        command, cwd=root, env=child_environment(), capture_output=True, text=True, check=False
     )
     if result.returncode:
         raise UserError(f"`dvc {' '.join(arguments)}` failed in {root}:\n{result.stderr.strip()}")
     return result.stdout
-
-
-def start_stage(root: Path, stage: str, *, force: bool, **variables: str) -> subprocess.Popen[bytes]:
-    """Start `dvc repro` for one stage. SIGTERM to the process reaches the stage."""
-    if bash := shutil.which("bash"):
-        variables["SHELL"] = bash  # it becomes the command that it runs, where dash would stand in between
-    command = [sys.executable, "-P", "-m", f"{__name__}_repro", STAGE_LOCK, "--single-item", stage]
-    return subprocess.Popen(
-        [*command, *(["--force"] if force else [])],
-        cwd=root,
-        env=child_environment(**variables),
-        stdout=subprocess.DEVNULL,
-    )
 
 
 def _recover(root: Path) -> None:

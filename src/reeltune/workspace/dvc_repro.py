@@ -1,9 +1,13 @@
 """`dvc repro` as the flow runs it: SIGTERM goes to the running stage, which may then save its work.
 
-Plain DVC would die at once and leave the stage running.
+Plain DVC would die at once and leave the stage running. `StageStarter` starts this module, and says on
+standard input what to run.
 """
 
+import importlib
+import json
 import logging
+import os
 import signal
 import sys
 import threading
@@ -13,6 +17,15 @@ from contextlib import suppress
 import psutil
 from dvc.cli import main
 from filelock import FileLock
+
+IMPORTED_ON_USE = [
+    "dvc.cli.parser",
+    "dvc.repo.reproduce",
+    "dvc.repo.index",
+    "dvc.stage",
+    "dvc.scm",
+    "dulwich.repo",
+]
 
 
 def _stop_stage(asked: threading.Event) -> None:
@@ -34,11 +47,21 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (error and str(error.__cause__).endswith("exited with 2"))
 
 
-if __name__ == "__main__":
+def _await_order() -> bytes:
+    """Empty if the flow ends first."""
+    with suppress(KeyboardInterrupt):
+        for module in IMPORTED_ON_USE:
+            importlib.import_module(module)
+        return sys.stdin.buffer.read()
+    return b""
+
+
+if __name__ == "__main__" and (sent := _await_order()):
+    order = json.loads(sent)
+    os.environ.update(order["variables"])
     logging.getLogger("dvc.cli").addFilter(_is_news)
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     threading.Thread(target=_stop_stage, args=[stop], daemon=True).start()
-    lock, *arguments = sys.argv[1:]
-    with FileLock(lock):
-        sys.exit(main(["repro", *arguments]))
+    with FileLock(sys.argv[1]):
+        sys.exit(main(["repro", *order["arguments"]]))

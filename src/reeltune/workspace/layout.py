@@ -16,6 +16,10 @@ from reeltune.store.shelf import Shelf
 from reeltune.tables import read_record, read_table
 
 
+def is_url(location: object) -> bool:
+    return isinstance(location, str) and "://" in location
+
+
 class Workspace:
     def __init__(self, root: Path) -> None:
         self.root = root = root.resolve()
@@ -80,8 +84,9 @@ class Workspace:
     @property
     def source(self) -> Path | None:
         location = self.settings.data.source
-        is_folder = location and "://" not in location
-        return (self.root / Path(str(location)).expanduser()).resolve() if is_folder else None
+        if not location or is_url(location):
+            return None
+        return (self.root / Path(location).expanduser()).resolve()
 
     @property
     def dataset(self) -> Path:

@@ -28,15 +28,25 @@ def checked_model(ws: Workspace, settings: Settings, memo: Memo) -> PinnedModel:
 
 def prepare(ws: Workspace, overrides: Mapping[str, Any]) -> set[str]:
     """Apply overrides and take in changes. Returns the stages that DVC finds out of date."""
+    take_in(ws, overrides)
+    return tell_dvc(ws)
+
+
+def take_in(ws: Workspace, overrides: Mapping[str, Any]) -> bool:
+    """Bring the workspace's own files up to date. Returns whether the snapshot changed."""
     ws.settings = settings = ws.with_overrides(overrides)
     with Memo(ws.memo) as memo:
         model = checked_model(ws, settings, memo)
-    update_snapshot(ws)
+    has_changed = update_snapshot(ws)
     ws.save_settings(settings)
     write_record(ws.model_lock, model)
     write_graph(ws)
     follow_installed_code(ws)
+    return has_changed
 
+
+def tell_dvc(ws: Workspace) -> set[str]:
+    """Have DVC track the dataset as it now is. Returns the stages that it finds out of date."""
     dataset = ws.dataset.relative_to(ws.root).as_posix()
     stale = set(dvc.status(ws.root))
     is_tracked = (ws.root / f"{dataset}.dvc").exists()

@@ -10,7 +10,7 @@ from reeltune.digests import Memo
 from reeltune.errors import UserError
 from reeltune.files import PARTIAL, replacing
 from reeltune.workspace.bucket_source import BucketSource
-from reeltune.workspace.layout import Workspace
+from reeltune.workspace.layout import Workspace, is_url
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,14 @@ class FolderSource:
         shutil.copyfile(self.folder / name, target)
 
 
-def is_url(location: object) -> bool:
-    return isinstance(location, str) and "://" in location
-
-
 def has_clips(place: Path | str) -> bool:
     """`place` is a folder or a bucket's address."""
     source = BucketSource(str(place)) if is_url(place) else FolderSource(Path(place))
     return any(map(is_media, source.names()))
 
 
-def update_snapshot(ws: Workspace) -> None:
-    """Copy in what changed at the source. A missing or empty source leaves the snapshot as it is."""
+def update_snapshot(ws: Workspace) -> bool:
+    """Copy in what changed at the source, and say if anything did. A missing or empty one changes nothing."""
     location = ws.settings.data.source
     source: BucketSource | FolderSource | None = None
     if location and is_url(location):
@@ -50,10 +46,9 @@ def update_snapshot(ws: Workspace) -> None:
         source = FolderSource(ws.source)
     if source and any(map(is_media, names := source.names())):
         with Memo(ws.memo) as memo:
-            _mirror(source, names, ws.snapshot, memo)
-        return
-    problem = "does not exist" if not is_url(location) and ws.source and not ws.source.exists() else None
-    where = f"{source or ws.dataset} {problem or 'holds no clips'}"
+            return _mirror(source, names, ws.snapshot, memo)
+    problem = "does not exist" if ws.source and not ws.source.exists() else "holds no clips"
+    where = f"{source or ws.dataset} {problem}"
     if not has_clips(ws.dataset):
         raise UserError(
             f"data.source: {where}, and the workspace has no copy of it. "
@@ -61,9 +56,10 @@ def update_snapshot(ws: Workspace) -> None:
         )
     if source:
         log.warning("data.source: %s, so the snapshot in data/raw is used as it is.", where)
+    return False
 
 
-def _mirror(source: BucketSource | FolderSource, names: list[str], snapshot: Path, memo: Memo) -> None:
+def _mirror(source: BucketSource | FolderSource, names: list[str], snapshot: Path, memo: Memo) -> bool:
     present = set(FolderSource(snapshot).names())
     gone = present - set(names)
     for path in [*(snapshot / name for name in gone), *snapshot.rglob(f"{PARTIAL}*")]:
@@ -76,3 +72,4 @@ def _mirror(source: BucketSource | FolderSource, names: list[str], snapshot: Pat
             copied += 1
     if copied or gone:
         log.info("sync: copied %d files, removed %d", copied, len(gone))
+    return bool(copied or gone)

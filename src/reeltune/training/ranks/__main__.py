@@ -1,6 +1,5 @@
 """One rank of a job."""
 
-import gc
 import logging
 import os
 import pkgutil
@@ -13,6 +12,7 @@ from pathlib import Path
 from reeltune.config.settings import parse
 from reeltune.console import log, show_log, terminal
 from reeltune.errors import UserError, explained_storage_errors
+from reeltune.launch import relax_collector
 from reeltune.training.ranks.job import Ending, Job
 from reeltune.workspace.layout import Workspace
 
@@ -59,7 +59,7 @@ def _open_log(job: Job, rank: int) -> None:
 
 def main() -> None:
     threading.Thread(target=_die_with_the_launcher, daemon=True).start()
-    gc.set_threshold(200_000)  # see reeltune.cli.main
+    relax_collector()
     job, rank = Job.read(Path(sys.argv[1])), int(os.environ["RANK"])
     _open_log(job, rank)
     try:
