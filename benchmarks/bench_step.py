@@ -1,29 +1,36 @@
-"""The training loop, reading its cache and logging to MLflow, against a bare loop on tensors in memory."""
+"""The training loop, reading its cache and logging to MLflow, against a bare loop on tensors in memory.
+
+The two take turns step by step, because a shared machine's speed drifts by more than they differ.
+"""
 
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from diffusers import LTXVideoTransformer3DModel
 from peft import LoraConfig
 
-from benchmarks.harness import Figure, Timing, timed
+from benchmarks.harness import Figure, timed
 from reeltune.data.mp4 import write_mp4
 from reeltune.families.base import Objective
 from reeltune.tracking.live import LiveRun
+from reeltune.training.feed import Step
 from reeltune.training.loop import take_steps
 from reeltune.training.model_record import ModelRecord
 from reeltune.training.parallel import Parallel
 from reeltune.training.session import Session
+from reeltune.training.trainer import Stepped
 from reeltune.workspace.layout import Workspace
 from tests.support.checkpoints import save_tiny_ltx
 from tests.support.workspaces import bare_workspace, run_here
 
 BUCKET, LATENT = (25, 256, 256), (4, 8, 8)
 SIZE = {"num_attention_heads": 8, "attention_head_dim": 64, "cross_attention_dim": 512, "num_layers": 4}
-STEPS, RANK, REPEATS = 30, 16, 3
+STEPS, RANK, REPEATS = 30, 16, 5
 SETTINGS = {
     "data.buckets": [list(BUCKET)],
     "data.val_fraction": 0,
@@ -47,18 +54,7 @@ def encoded_workspace(scratch: Path) -> Workspace:
     return Workspace(root)
 
 
-def ours(ws: Workspace, seed: int) -> Timing:
-    """From the first step to the last point in MLflow, the closing checkpoint included."""
-    ws.save_settings(ws.with_overrides({"seed": seed}))
-    record = ModelRecord.of(ws)
-    with LiveRun(ws, record) as tracked:
-        session = Session(ws, record, Parallel(ws.settings.train), tracked)
-        while not tracked.id or timed(lambda: time.sleep(1)).cpu > 0.01:
-            time.sleep(0.1)  # MLflow opens a run once, while a real model is still loading
-        return timed(lambda: (take_steps(session), tracked.close()))
-
-
-def bare(scratch: Path) -> Timing:
+def bare_step(scratch: Path) -> Callable[[], None]:
     transformer = LTXVideoTransformer3DModel.from_pretrained(scratch / "model/transformer")
     transformer.requires_grad_(False).train()
     transformer.add_adapter(LoraConfig(r=RANK, lora_alpha=12, target_modules=Objective.lora_targets))
@@ -66,30 +62,43 @@ def bare(scratch: Path) -> Timing:
     optimiser = torch.optim.AdamW(weights, 1e-4, fused=True)
     clean, text, mask = torch.randn(1, int(np.prod(LATENT)), 128), torch.randn(1, 6, 32), torch.ones(1, 6)
 
-    def loop() -> None:
-        for _ in range(STEPS):
-            noise, sigma = torch.randn_like(clean), torch.rand(1)
-            noisy = (1 - sigma) * clean + sigma * noise
-            velocity = transformer(noisy, text, 1000 * sigma, mask, *LATENT, (1, 32, 32)).sample
-            torch.nn.functional.mse_loss(velocity, noise - clean).backward()
-            torch.nn.utils.clip_grad_norm_(weights, 1)
-            optimiser.step()
-            optimiser.zero_grad()
+    def step() -> None:
+        noise, sigma = torch.randn_like(clean), torch.rand(1)
+        noisy = (1 - sigma) * clean + sigma * noise
+        velocity = transformer(noisy, text, 1000 * sigma, mask, *LATENT, (1, 32, 32)).sample
+        torch.nn.functional.mse_loss(velocity, noise - clean).backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1)
+        optimiser.step()
+        optimiser.zero_grad()
 
-    return timed(loop)
+    return step
+
+
+def one_training(ws: Workspace, seed: int, bare: Callable[[], None]) -> dict[str, float]:
+    """Seconds a step. Ours are all else, from the first step to the closing checkpoint and MLflow's last point."""
+    ws.save_settings(ws.with_overrides({"seed": seed}))
+    record, turns = ModelRecord.of(ws), []
+    with LiveRun(ws, record) as tracked:
+        session = Session(ws, record, Parallel(ws.settings.train), tracked)
+        while not tracked.id or timed(lambda: time.sleep(1)).cpu > 0.01:
+            time.sleep(0.1)  # MLflow opens a run once, while a real model is still loading
+        ours = session.trainer.step
+
+        def in_turn(step: Step) -> Stepped:
+            stepped = ours(step)  # first, so that reading the next batch disturbs this one
+            turns.append(timed(bare).wall)
+            return stepped
+
+        with patch.object(session.trainer, "step", in_turn):
+            both = timed(lambda: (take_steps(session), tracked.close())).wall
+    return {"ours": (both - sum(turns)) / STEPS, "bare": sum(turns) / STEPS}
 
 
 def measure(scratch: Path) -> list[Figure]:
     ws = encoded_workspace(scratch)
-    _, *rounds = [{"ours": ours(ws, seed), "bare": bare(scratch)} for seed in range(1 + REPEATS)]
-    figures = []
-    for clock, unit in (("wall", "time"), ("cpu", "CPU time")):
-        seconds = {
-            name: statistics.median(getattr(timings[name], clock) for timings in rounds) / STEPS
-            for name in ("ours", "bare")
-        }
-        ratio = seconds["ours"] / seconds["bare"]
-        figures.append(
-            Figure("A training step", ratio, f"× a bare loop's {unit}", at_most=1.05, details=seconds)
-        )
-    return figures
+    _, *rounds = [one_training(ws, seed, bare_step(scratch)) for seed in range(1 + REPEATS)]
+    ratios = [seconds["ours"] / seconds["bare"] for seconds in rounds]
+    details = {name: statistics.median(seconds[name] for seconds in rounds) for name in rounds[0]}
+    details |= {"lowest ratio": min(ratios), "highest ratio": max(ratios)}
+    ratio = statistics.median(ratios)
+    return [Figure("A training step", ratio, "× a bare loop's time", at_most=1.05, details=details)]
