@@ -15,7 +15,7 @@ import psutil
 import torch
 from torchvision.transforms import v2
 
-from benchmarks.footage import FPS, remux, write_footage
+from benchmarks.footage import FPS, WEB, remux, write_footage
 from benchmarks.harness import Figure, alternate
 from reeltune.data.buckets import frame_view
 from reeltune.data.frames import read_views
@@ -25,6 +25,7 @@ from reeltune.data.records import Media, View
 
 FRAMES, HEIGHT, WIDTH = BUCKET = (49, 256, 448)
 WINDOWS = 5
+REPEATS = 7
 
 
 def usual_loader(path: Path) -> torch.Tensor:
@@ -63,21 +64,22 @@ def added_memory(work: Callable[[], object]) -> float:
 
 def measure(scratch: Path) -> list[Figure]:
     torch.set_num_threads(1)
-    clip = write_footage(scratch / "clip.mp4", FRAMES)
-    return [*one_window(clip), many_windows(remux(clip, scratch / "long.mp4", WINDOWS))]
+    camera = write_footage(scratch / "camera.mp4", FRAMES)
+    web = write_footage(scratch / "web.mp4", FRAMES, bits=WEB)
+    return [*one_window(camera), *one_window(web), many_windows(remux(camera, scratch / "long.mp4", WINDOWS))]
 
 
 def one_window(clip: Path) -> list[Figure]:
     views = {"decord": windows(clip, 1), "PyAV": windows(clip, 1, plain=False)}
     readers = {name: partial(read, clip.parent, window) for name, window in views.items()}
     usual = partial(usual_loader, clip)
-    times = alternate(3, usual=usual, alone=partial(decode_alone, clip, FRAMES), **readers)
+    times = alternate(REPEATS, usual=usual, alone=partial(decode_alone, clip, FRAMES), **readers)
     cpu = {name: timing.cpu for name, timing in times.items()}
     memory = {name: added_memory(work) for name, work in (readers | {"usual": usual}).items()}
     expected = (usual().clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).numpy()
     less, figures = "× less than the usual loader", []
     for name in readers:
-        title = f"1080p to 256×448 with {name}"
+        title = f"1080p {clip.stem} clip to 256×448 with {name}"
         likeness = psnr(next(read_views(clip.parent, views[name])), expected)
         figures += [
             Figure(f"{title}: CPU", cpu["usual"] / cpu[name], less, at_least=12, details=cpu),
@@ -85,13 +87,17 @@ def one_window(clip: Path) -> list[Figure]:
             Figure(f"{title}: time", cpu[name] / cpu["alone"], "× decoding alone", at_most=1.25),
             Figure(f"{title}: likeness", likeness, "dB PSNR to the usual loader's frames", at_least=35),
         ]
-    ceiling = Figure("1080p, decoding alone: CPU", cpu["usual"] / cpu["alone"], f"{less}: the most possible")
+    ceiling = Figure(
+        f"1080p {clip.stem} clip, decoding alone: CPU",
+        cpu["usual"] / cpu["alone"],
+        f"{less}: the most possible",
+    )
     return [*figures, ceiling]
 
 
 def many_windows(clip: Path) -> Figure:
     times = alternate(
-        3, alone=partial(decode_alone, clip), windows=partial(read, clip.parent, windows(clip, WINDOWS))
+        REPEATS, alone=partial(decode_alone, clip), windows=partial(read, clip.parent, windows(clip, WINDOWS))
     )
     cpu = {name: timing.cpu for name, timing in times.items()}
     title = f"{WINDOWS} windows of one 1080p clip"

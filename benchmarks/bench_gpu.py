@@ -20,6 +20,7 @@ CASES = [
     (LTX_2B, (49, 512, 768), {"gradient_checkpointing": "off"}, 0.274),
     (LTX_2B, (49, 512, 768), {"gradient_checkpointing": "selective"}, 0.462),
     (WAN_1_3B, (81, 480, 832), {"gradient_checkpointing": "selective"}, 2.10),
+    (WAN_1_3B, (81, 480, 832), {"gradient_checkpointing": "full", "offload": 1}, 2.10),
 ]
 SMALL = {
     LTX_2B.preset: {"caption_channels": 32, "cross_attention_dim": 128},

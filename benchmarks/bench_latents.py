@@ -1,13 +1,14 @@
 """The whole latents stage against its VAE alone. The VAE has one core, so that decoding has the other."""
 
 import shutil
+import statistics
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 
 from benchmarks.footage import FPS, remux, write_footage
-from benchmarks.harness import Figure, alternate
+from benchmarks.harness import Figure, Timing, alternate, recorded, timed
 from reeltune.data.frames import read_sample
 from reeltune.data.records import Sample
 from reeltune.families.base import load_family
@@ -40,10 +41,18 @@ def measure(scratch: Path) -> list[Figure]:
 
     def stage() -> None:
         shutil.rmtree(ws.store, ignore_errors=True)
-        with patch("reeltune.families.base.load_family", return_value=family):
-            assert latents.run(ws).computed == CLIPS
+        calls: list[Timing] = []
+        with (
+            patch("reeltune.families.base.load_family", return_value=family),
+            patch.object(family, "encode_video", recorded(family.encode_video, calls)),
+        ):
+            whole = timed(lambda: latents.run(ws))
+        assert len(calls) == CLIPS
+        outside.append(whole.wall - sum(call.wall for call in calls))
 
-    times = alternate(3, vae=vae_alone, stage=stage)
-    details = {f"{name}_{clock}": getattr(t, clock) for name, t in times.items() for clock in ("wall", "cpu")}
+    outside: list[float] = []
+    times = alternate(9, vae=vae_alone, stage=stage)
+    details = {name: timing.wall for name, timing in times.items()}
+    details["stage, outside the VAE"] = statistics.median(outside)
     ratio = times["stage"].wall / times["vae"].wall
     return [Figure("The latents stage, once loaded", ratio, "× the VAE alone", at_most=1.1, details=details)]

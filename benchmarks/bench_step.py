@@ -75,7 +75,7 @@ def bare_step(scratch: Path) -> Callable[[], None]:
 
 
 def one_training(ws: Workspace, seed: int, bare: Callable[[], None]) -> dict[str, float]:
-    """Seconds a step. Ours are all else, from the first step to the closing checkpoint and MLflow's last point."""
+    """Seconds a step. All that is not the bare step is ours, up to the checkpoint and MLflow's last point."""
     ws.save_settings(ws.with_overrides({"seed": seed}))
     record, turns = ModelRecord.of(ws), []
     with LiveRun(ws, record) as tracked:

@@ -7,15 +7,17 @@ import numpy as np
 from PIL import Image
 
 FPS = 24
-BITS_PER_PIXEL = 0.3  # 15 Mbit/s at 1080p
+CAMERA, WEB = 0.3, 0.1  # bits a pixel: 15 and 5 Mbit/s at 1080p
 
 
-def write_footage(path: Path, frames: int, height: int = 1080, width: int = 1920) -> Path:
+def write_footage(
+    path: Path, frames: int, height: int = 1080, width: int = 1920, bits: float = CAMERA
+) -> Path:
     random = np.random.default_rng(0)
     wide = width + 3 * frames
     octaves = (random.integers(0, 256, (height // cell, wide // cell, 3), np.uint8) for cell in (120, 24, 4))
     scene = sum(np.asarray(Image.fromarray(o).resize((wide, height)), np.uint8) // 4 for o in octaves)
-    rate = int(BITS_PER_PIXEL * height * width * FPS)
+    rate = int(bits * height * width * FPS)
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", FPS, {"preset": "veryfast", "b": str(rate)})
         stream.height, stream.width, stream.codec_context.colorspace = height, width, 1

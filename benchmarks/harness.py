@@ -4,8 +4,11 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import psutil
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,22 @@ def _cpu_seconds() -> float:
     return time.process_time() + times.children_user + times.children_system
 
 
+def recorded(work: Callable[..., T], timings: list[Timing]) -> Callable[..., T]:
+    """`work`, adding to `timings` at each call."""
+
+    def call(*arguments: object) -> T:
+        wall, cpu = time.perf_counter(), _cpu_seconds()
+        result = work(*arguments)
+        timings.append(Timing(time.perf_counter() - wall, _cpu_seconds() - cpu))
+        return result
+
+    return call
+
+
 def timed(work: Callable[[], object]) -> Timing:
-    wall, cpu = time.perf_counter(), _cpu_seconds()
-    work()
-    return Timing(time.perf_counter() - wall, _cpu_seconds() - cpu)
+    timings: list[Timing] = []
+    recorded(work, timings)()
+    return timings[0]
 
 
 def alternate(
