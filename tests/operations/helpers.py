@@ -36,10 +36,6 @@ def invoke(root, *arguments):
     return result.stdout
 
 
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 def wait_for(condition, *watched, pause=0.2):
     """The first true value of `condition()`. Fails at once if one of the watched processes ends."""
     deadline = time.monotonic() + PATIENCE

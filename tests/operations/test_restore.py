@@ -11,12 +11,13 @@ from reeltune.stamps import STAGES
 from reeltune.workspace import dvc, remote
 from reeltune.workspace.git import git
 from reeltune.workspace.layout import Workspace
-from tests.operations.helpers import WEIGHTS, contents, invoke, run_versioned
+from tests.operations.helpers import WEIGHTS, invoke, run_versioned
+from tests.support.folders import files_in
 from tests.support.workspaces import add_clip, run_here
 
 
 def state(root):
-    return {folder: contents(root / folder) for folder in ("data/raw", "cache", "outputs")}
+    return {folder: files_in(root / folder) for folder in ("data/raw", "cache", "outputs")}
 
 
 def move_on(root, clips):
@@ -30,11 +31,11 @@ def move_on(root, clips):
 def test_a_restored_run_retrains_to_the_same_weights(versioned, clips):
     run_id, before = run_versioned(versioned)["publish"].run_id, state(versioned)
     move_on(versioned, clips)
-    source = contents(clips)
+    source = files_in(clips)
     assert "DVC" not in invoke(versioned, "gc", "--yes")  # both runs are registered
 
     assert f"data.source={clips}" in invoke(versioned, "restore", run_id)
-    assert (state(versioned), contents(clips)) == (before, source)
+    assert (state(versioned), files_in(clips)) == (before, source)
     assert set(dvc.status(versioned)) <= {"publish"}
 
     shutil.rmtree(Workspace(versioned).store)
@@ -69,11 +70,11 @@ def test_a_dataset_inside_the_workspace_is_not_written_to(versioned, clips):
     dvc.call(versioned, "remove", "--outs", "data/raw.dvc")
     inside = shutil.copytree(clips, versioned / "clips")
     run_versioned(versioned, {"data.source": "clips"})
-    original = contents(inside)
+    original = files_in(inside)
     move_on(versioned, inside)
-    today = contents(inside)
+    today = files_in(inside)
     invoke(versioned, "restore", "1")
-    assert (contents(versioned / "data/raw"), contents(inside)) == (original, today)
+    assert (files_in(versioned / "data/raw"), files_in(inside)) == (original, today)
     assert git(versioned, "check-ignore", "data/raw")
     assert set(dvc.status(versioned)) & set(STAGES) <= {"publish"}
 
@@ -111,10 +112,10 @@ def test_gc_shows_first_and_frees_only_what_no_version_needs(versioned, clips):
     client = MlflowClient(f"sqlite:///{versioned}/mlflow.db")
     client.delete_model_version("reeltune", "2")
 
-    stored = contents(ws.store)
+    stored = files_in(ws.store)
     shown = invoke(versioned, "gc")
     assert all(text in shown for text in ("latents (6)", "unregistered trainings (1)", "DVC's cache"))
-    assert contents(ws.store).keys() >= stored.keys()
+    assert files_in(ws.store).keys() >= stored.keys()
     freed = invoke(versioned, "gc", "--yes")
     assert re.search(r"frees (.*)\.", shown)[1] == re.search(r"Freed (.*)\.", freed)[1]
     assert len(list(ws.latent_shelf.folder.glob("*/*"))) == 12

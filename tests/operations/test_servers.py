@@ -17,9 +17,10 @@ from reeltune.workspace import dvc
 from reeltune.workspace.git import git
 from reeltune.workspace.layout import Workspace
 from reeltune.workspace.snapshot import update_snapshot
-from tests.operations.helpers import WEIGHTS, contents, invoke, wait_for
+from tests.operations.helpers import WEIGHTS, invoke, wait_for
 from tests.operations.nights import Deployment, live_through
 from tests.operations.stack import INFRA, Stack, compose_config
+from tests.support.folders import files_in
 from tests.support.workspaces import QUICK, add_clip, command, run_here
 
 pytestmark = [
@@ -59,7 +60,7 @@ def stack(team):
 
 
 def upload(folder, prefix):
-    for name, content in contents(folder).items():
+    for name, content in files_in(folder).items():
         boto3.Session().client("s3").put_object(
             Bucket="clips", Key=f"{prefix}/{name.as_posix()}", Body=content
         )
@@ -119,7 +120,7 @@ def test_a_bucket_is_mirrored_and_its_faults_lose_nothing(stack, workspace, clip
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
     with pytest.raises(Unreachable):
         sync()
-    assert contents(Workspace(workspace).snapshot) == contents(clips)
+    assert files_in(Workspace(workspace).snapshot) == files_in(clips)
 
 
 def test_a_worker_retrains_from_a_bucket_and_a_teammate_carries_on(stack, team, clips, tiny_ltx, tmp_path):
@@ -158,7 +159,7 @@ def test_a_worker_retrains_from_a_bucket_and_a_teammate_carries_on(stack, team, 
     for encoder in ("vae", "text_encoder", "tokenizer"):
         shutil.rmtree(model / encoder)
     invoke(clone, "restore", "1")  # from before the last clip, and never committed
-    assert contents(clone / "data/raw") == contents(clips)
+    assert files_in(clone / "data/raw") == files_in(clips)
     reports = run_here(clone, {"seed": 1}, "validate")
     assert (reports["latents"].computed, reports["embeddings"].computed) == (0, 0)
     assert MlflowClient().get_run(reports["train"].run_id).data.params["seed"] == "1"

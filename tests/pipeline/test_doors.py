@@ -9,8 +9,8 @@ import pytest
 from mlflow import MlflowClient
 
 from reeltune import stamps
-from reeltune.digests import file_sha256
 from reeltune.workspace import dvc
+from tests.support.folders import files_in
 from tests.support.workspaces import command, real_workspace, write_clips
 
 WEIGHTS = "outputs/model/pytorch_lora_weights.safetensors"
@@ -22,10 +22,6 @@ def run(root, *arguments):
 
 def ran(outcome):
     return {name for name, stage in outcome["stages"].items() if stage["status"] == "ran"}
-
-
-def contents(folder):
-    return {path.relative_to(folder): file_sha256(path) for path in folder.rglob("*") if path.is_file()}
 
 
 def client(root):
@@ -49,10 +45,10 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def first_run(tmp_path_factory, source, tiny_ltx):
-    before = contents(source)
+    before = files_in(source)
     root = real_workspace(tmp_path_factory.mktemp("flow") / "a workspace", source, tiny_ltx)
     outcome = run(root)
-    assert contents(source) == before
+    assert files_in(source) == before
     return root, outcome
 
 
@@ -115,7 +111,7 @@ def test_dvc_repro_gives_the_same_bytes_and_metrics(first_run, tmp_path, source,
     command(by_dvc, "dvc", "repro")
     assert dvc.status(by_dvc) == {}
     for folder in ("outputs", "cache"):
-        assert contents(by_dvc / folder) == contents(by_flow / folder)
+        assert files_in(by_dvc / folder) == files_in(by_flow / folder)
     curves = loss_curves(by_dvc, *runs(by_dvc))
     assert len(curves["train_loss"]) == 2
     assert curves == loss_curves(by_flow, *runs(by_flow))

@@ -16,6 +16,7 @@ from reeltune.training.runs import RunFolder
 from reeltune.training.set_up import set_up
 from reeltune.training.trainer import Trainer
 from reeltune.workspace.layout import Workspace
+from tests.support.folders import files_in
 
 
 class Crash(BaseException):
@@ -53,10 +54,6 @@ def watching_steps(actions=None):
 
     with patch.object(Trainer, "step", watched):
         yield taken
-
-
-def files_in(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def outputs(ws):

@@ -6,8 +6,9 @@ import pytest
 
 from reeltune.stages.check import check
 from reeltune.training import trial
+from tests.support.folders import files_in
 from tests.support.workspaces import command, real_workspace, run_here
-from tests.training.support import files_in, run_folder
+from tests.training.support import run_folder
 
 
 def size_of(*folders):

@@ -21,8 +21,9 @@ from reeltune.processes import LOOPBACK, free_port
 from reeltune.stamps import STAGES
 from reeltune.workspace.layout import Workspace
 from reeltune.workspace.reports import log_path
+from tests.support.folders import files_in
 from tests.support.workspaces import bare_workspace, command, real_workspace, run_here, write_clips
-from tests.training.support import files_in, wait_for
+from tests.training.support import wait_for
 
 pytestmark = pytest.mark.slow
 

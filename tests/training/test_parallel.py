@@ -19,8 +19,9 @@ from reeltune.training import loop
 from reeltune.training.parallel import local
 from reeltune.training.ranks import together
 from reeltune.workspace.layout import Workspace
+from tests.support.folders import files_in
 from tests.training.experts import Experts, with_experts
-from tests.training.support import curve, files_in, run_folder, train, watching_steps, weights_in
+from tests.training.support import curve, run_folder, train, watching_steps, weights_in
 
 pytestmark = pytest.mark.slow
 

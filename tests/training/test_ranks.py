@@ -14,9 +14,10 @@ import torch
 from reeltune.environment import child_environment
 from reeltune.errors import StageFailed, UserError
 from reeltune.training.ranks import job, nodes, spread
+from tests.support.folders import files_in
 from tests.support.workspaces import bare_workspace, run_here
 from tests.training.rank_work import describe_share, misbehave
-from tests.training.support import configured, files_in, wait_for, weights_in
+from tests.training.support import configured, wait_for, weights_in
 
 pytestmark = pytest.mark.slow
 
