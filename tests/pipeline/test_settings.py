@@ -19,6 +19,10 @@ def test_values_are_read_as_dvc_reads_them(tmp_path):
     assert (settings.train.lr, settings.latents.tiling) == (0.0001, "off")
 
 
+def test_a_list_on_one_line_may_hold_punctuation(tmp_path):  # ruamel's optional C parser refuses these
+    assert read(tmp_path, "decode:\n  prompts: [what?, 16:9]").flat()["decode.prompts"] == ["what?", "16:9"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -30,6 +34,10 @@ def test_values_are_read_as_dvc_reads_them(tmp_path):
         ("seed: 1\nseed: 2", "duplicate key"),
         ("train:\n  lr: .nan", "train.lr cannot be nan"),
         ("train:\n  steps: true", "train.steps cannot be True"),
+        ("train:\n\tlr: 3", "Indent with spaces"),
+        ("```yaml\nseed: 1\n```", "Correct that line"),
+        ("data:\n  resample: Time.", "data.resample cannot be 'Time.'"),
+        ('format: "1"', "Write `format: 1`"),
         ("format: 99", "Upgrade reeltune"),
         ("seed: 1".encode("utf-16"), "Save it as UTF-8"),
     ],

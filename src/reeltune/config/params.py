@@ -29,7 +29,8 @@ def load_yaml(path: Path, *, keep_comments: bool = False) -> Any:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}," if mark else ""
         cause = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise UserError(f"{path}{place} is not valid YAML: {cause}. Indent with spaces only.") from None
+        remedy = "Indent with spaces only" if "\\t" in cause else "Correct that line or the one before it"
+        raise UserError(f"{path}{place} is not valid YAML: {cause}. {remedy}.") from None
 
 
 def save_yaml(path: Path, document: object) -> None:
@@ -52,7 +53,9 @@ def read_params(path: Path) -> dict[str, Any]:
     for key in document.keys() & {key for key in FIELDS if "." in key}:  # DVC would not see it change
         section, name = key.split(".")
         raise UserError(f"{path}: write {key} as `{name}:`, indented under {section}.")
-    check_format(document.get("format", FORMAT), FORMAT, path)
+    if not isinstance(found := document.get("format", FORMAT), int):
+        raise UserError(f"{path}: format cannot be {found!r}. Write `format: {FORMAT}`, without quotes.")
+    check_format(found, FORMAT, path)
     return flatten(document)
 
 
