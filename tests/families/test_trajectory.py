@@ -24,31 +24,41 @@ def subject(subjects):
     return subjects("cogvideox5b-trajectory")
 
 
-def moving_texture(frames, shift, degrees):
+def moving_texture(frames, shift, degrees, zoom=1):
     """A clip of 96×128 pixels, and where each frame puts the points of the first."""
     noise = cv2.GaussianBlur(np.random.default_rng(0).random((96, 128, 3), dtype=np.float32), (0, 0), 2)
     texture = cv2.normalize(noise, None, 0, 255, cv2.NORM_MINMAX).astype(np.uint8)
     moves = [
-        cv2.getRotationMatrix2D((64, 48), degrees * t, 1) + np.outer(shift, (0, 0, t)) for t in range(frames)
+        cv2.getRotationMatrix2D((64, 48), degrees * t, zoom**t) + np.outer(shift, (0, 0, t))
+        for t in range(frames)
     ]
     clip = [cv2.warpAffine(texture, move, (128, 96), borderMode=cv2.BORDER_REFLECT) for move in moves]
     return np.stack(clip), lambda points: np.stack([cv2.transform(points[None], move)[0] for move in moves])
 
 
 @pytest.mark.parametrize(
-    ("shift", "degrees", "share"), [((1.3, -0.7), 0, 1), ((-4.5, 0.25), 0, 1), ((0.5, 0), 0.5, 0.99)]
+    "motion", [((1.3, -0.7), 0), ((-4.5, 0.25), 0), ((0.5, 0), 0.5), ((0.5, 0), 1), ((0, 0), 0, 1.01)]
 )
-def test_the_tracker_is_within_half_a_pixel_on_known_motion(shift, degrees, share):
-    """Every point under translation. Rotation lets the worst drift, as windows are only shifted."""
-    clip, moved = moving_texture(13, shift, degrees)
+def test_the_tracker_is_within_half_a_pixel_on_known_motion(motion):
+    clip, moved = moving_texture(13, *motion)
     queries = query_points(clip[0], "dense")
     tracks, truth = track(clip, queries), moved(queries) + 0.5
     well_inside = ((truth > 8) & (truth < (120, 88))).all(axis=(0, 2))
     assert well_inside.sum() > 500
     assert tracks.visible[:, well_inside].mean() > 0.99
     errors = np.linalg.norm(tracks.points - truth, axis=2)[:, well_inside][tracks.visible[:, well_inside]]
-    assert np.quantile(errors, share) < 0.5
+    assert errors.max() < 0.5
     assert not tracks.visible[((truth < -1) | (truth > (129, 97))).any(axis=2)].any()
+
+
+def test_an_object_is_not_pulled_along_by_a_rolling_camera():
+    (clip, _), (thing, moved) = moving_texture(13, (0.5, 0), 0.5), moving_texture(13, (2, 0), 0)
+    for t in range(13):
+        clip[t, 30:66, 20 + 2 * t : 60 + 2 * t] = 255 - thing[t, 30:66, 20 + 2 * t : 60 + 2 * t]
+    queries = np.argwhere(np.ones((128, 96)))[::5].astype(np.float32)
+    on_it = ((queries > (30, 40)) & (queries < (50, 56))).all(axis=1)
+    errors = np.linalg.norm(track(clip, queries).points - moved(queries) - 0.5, axis=2)
+    assert errors[:, on_it].max() < 0.1
 
 
 def test_points_are_lost_on_blank_frames_and_stay_lost():

@@ -11,6 +11,9 @@ from reeltune.data.pixels import Frames, Tracks
 CELLS = {"sparse": 4, "dense": 7}  # along each side
 PATCH = 8
 ROUND_TRIP_PIXELS = 1.0  # a point that is followed back to further than this from its start is lost
+CAMERA_PIXELS = 0.5  # a point this near to where the camera's motion puts it moves with the camera
+SAME_LOOK = 2.0  # mean difference between two windows, in grey levels
+WINDOW = (15, 15)
 
 
 def query_points(image: NDArray[np.uint8], density: str) -> NDArray[np.float32]:
@@ -40,12 +43,40 @@ def track(frames: Frames, queries: NDArray[np.float32]) -> Tracks:
         back, found_back = _follow(grey[now], grey[now - 1], moved)
         inside = ((moved > -0.5) & (moved < last_pixel + 0.5)).all(axis=1)
         kept = found & found_back & inside & (np.linalg.norm(back - start, axis=1) < ROUND_TRIP_PIXELS)
-        points[now, alive[kept]], visible[now, alive[kept]] = moved[kept], True
+        if kept.any():
+            points[now, alive[kept]] = _without_drift(grey[0], grey[now], queries[alive[kept]], moved[kept])
+            visible[now, alive[kept]] = True
     return Tracks(points + 0.5, visible)  # OpenCV counts from the first pixel's centre, not its corner
 
 
 def _follow(
     first: NDArray[np.uint8], second: NDArray[np.uint8], points: NDArray[np.float32]
 ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-    moved, status, _ = cv2.calcOpticalFlowPyrLK(first, second, points, None, winSize=(15, 15), maxLevel=3)
+    moved, status, _ = cv2.calcOpticalFlowPyrLK(first, second, points, None, winSize=WINDOW, maxLevel=3)
     return moved, status[:, 0] == 1
+
+
+def _without_drift(
+    first: NDArray[np.uint8],
+    current: NDArray[np.uint8],
+    queries: NDArray[np.float32],
+    points: NDArray[np.float32],
+) -> NDArray[np.float32]:
+    """Windows only shift, so a rolling or zooming camera makes points drift. The first frame anchors them."""
+    camera = cv2.estimateAffinePartial2D(queries, points)[0] if len(points) > 1 else None
+    if camera is None:
+        return points
+    turned = cv2.warpAffine(first, camera, first.shape[::-1], borderMode=cv2.BORDER_REFLECT)
+    expected = cv2.transform(queries[None], camera)[0]
+    matched, status, difference = cv2.calcOpticalFlowPyrLK(
+        turned,
+        current,
+        expected,
+        points.copy(),
+        winSize=WINDOW,
+        maxLevel=0,
+        flags=cv2.OPTFLOW_USE_INITIAL_FLOW,
+    )
+    with_camera = (np.linalg.norm(np.stack([points, matched]) - expected, axis=2) < CAMERA_PIXELS).all(axis=0)
+    trusted = with_camera & (status[:, 0] == 1) & (difference[:, 0] < SAME_LOOK)
+    return np.where(trusted[:, None], matched, points)
