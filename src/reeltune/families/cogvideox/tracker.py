@@ -43,9 +43,9 @@ def track(frames: Frames, queries: NDArray[np.float32]) -> Tracks:
         back, found_back = _follow(grey[now], grey[now - 1], moved)
         inside = ((moved > -0.5) & (moved < last_pixel + 0.5)).all(axis=1)
         kept = found & found_back & inside & (np.linalg.norm(back - start, axis=1) < ROUND_TRIP_PIXELS)
-        if kept.any():
-            points[now, alive[kept]] = _without_drift(grey[0], grey[now], queries[alive[kept]], moved[kept])
-            visible[now, alive[kept]] = True
+        followed = alive[kept]
+        points[now, followed] = _without_drift(grey[0], grey[now], queries[followed], moved[kept])
+        visible[now, followed] = True
     return Tracks(points + 0.5, visible)  # OpenCV counts from the first pixel's centre, not its corner
 
 
